@@ -1,0 +1,1 @@
+"""The agent: it reads a host and measures turns. It never judges."""

@@ -1,0 +1,26 @@
+"""The entry point. Commands import their libraries when they run, so that `--help` stays quick."""
+
+import os
+import sys
+
+import click
+
+from ctxcert import __version__
+from ctxcert.errors import ExpectedError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="ctxcert")
+def cli() -> None:
+    """Find out how much context this machine really serves with a model: fast enough and correctly."""
+
+
+def main() -> None:
+    # Read by grpcio on import. Its fork handlers can kill a child process before it starts.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    try:
+        cli()
+    except ExpectedError as error:
+        click.echo(f"ctxcert: {error}", err=True)
+        sys.exit(error.exit_status)

@@ -1,0 +1,33 @@
+"""Token counts, times and sizes as people write and read them."""
+
+import re
+
+_TOKENS = re.compile(r"(\d+(?:_\d+)*)\s*([km]?)", re.IGNORECASE | re.ASCII)
+_TOKEN_UNITS = {"": 1, "k": 1024, "m": 1024 * 1024}
+
+
+def parse_tokens(text: str) -> int:
+    """Read `32768`, `32k` or `32K`; k is 1024."""
+    match = _TOKENS.fullmatch(text.strip())
+    if not match:
+        raise ValueError(f"{text!r} is not a token count; write a whole number such as 32768 or 32k")
+    return int(match[1]) * _TOKEN_UNITS[match[2].lower()]
+
+
+def format_tokens(tokens: int) -> str:
+    return f"{tokens // 1024}k" if tokens and tokens % 1024 == 0 else str(tokens)
+
+
+def format_ms(ms: float) -> str:
+    if ms < 100:
+        return f"{ms:.3g} ms"
+    if ms < 1000:
+        return f"{ms:.0f} ms"
+    return f"{ms / 1000:.3g} s" if ms < 100_000 else f"{ms / 1000:.0f} s"
+
+
+def format_bytes(size: float) -> str:
+    for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} B"

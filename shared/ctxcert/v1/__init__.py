@@ -1,0 +1,1 @@
+"""Stubs generated from proto/ctxcert/v1 by `make stubs`."""
