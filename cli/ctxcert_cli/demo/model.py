@@ -1,0 +1,43 @@
+"""Download and convert the demo model, once."""
+
+import os
+from pathlib import Path
+
+from ctxcert.errors import CannotMeasure
+
+REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NAME = "smollm2-135m"
+_FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+
+
+def model_path() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / "ctxcert" / f"{NAME}-q8_0.gguf"
+
+
+def download() -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(REPOSITORY, allow_patterns=_FILES))
+    except Exception as error:  # the hub raises its HTTP library's errors as well as its own
+        raise CannotMeasure(f"cannot download {REPOSITORY} from huggingface.co: {error}") from None
+
+
+def demo_model() -> Path:
+    path = model_path()
+    if path.exists():
+        return path
+    from ctxcert_cli.demo.convert import convert
+
+    partial = path.with_suffix(f".{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            convert(download(), partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise CannotMeasure(f"cannot write the demo model to {path}: {error}") from None
+    return path
