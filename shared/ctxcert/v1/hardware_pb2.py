@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from ctxcert.v1 import fact_pb2 as ctxcert_dot_v1_dot_fact__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x63txcert/v1/hardware.proto\x12\nctxcert.v1\x1a\x15\x63txcert/v1/fact.proto\"v\n\x06\x44\x65vice\x12,\n\x05\x66\x61\x63ts\x18\x01 \x03(\x0b\x32\x1d.ctxcert.v1.Device.FactsEntry\x1a>\n\nFactsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.ctxcert.v1.Fact:\x02\x38\x01\":\n\nModelShape\x12\x1a\n\rweights_bytes\x18\x01 \x01(\x01H\x00\x88\x01\x01\x42\x10\n\x0e_weights_bytes\"K\n\rDeviceReading\x12!\n\x14\x62\x61\x63kend_memory_bytes\x18\x01 \x01(\x01H\x00\x88\x01\x01\x42\x17\n\x15_backend_memory_bytesb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x63txcert/v1/hardware.proto\x12\nctxcert.v1\x1a\x15\x63txcert/v1/fact.proto\"v\n\x06\x44\x65vice\x12,\n\x05\x66\x61\x63ts\x18\x01 \x03(\x0b\x32\x1d.ctxcert.v1.Device.FactsEntry\x1a>\n\nFactsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.ctxcert.v1.Fact:\x02\x38\x01\"x\n\x0b\x43\x61\x63heLayers\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x14\n\x0ckey_elements\x18\x02 \x01(\r\x12\x16\n\x0evalue_elements\x18\x03 \x01(\r\x12\x1a\n\rwindow_tokens\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\x10\n\x0e_window_tokens\"\xb3\x02\n\nModelShape\x12\x1a\n\rweights_bytes\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x19\n\x0cunread_bytes\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x19\n\x0c\x65xpert_bytes\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x19\n\x0c\x65xpert_share\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12-\n\x0c\x63\x61\x63he_layers\x18\x05 \x03(\x0b\x32\x17.ctxcert.v1.CacheLayers\x12\x18\n\x0bstate_bytes\x18\x06 \x01(\x01H\x04\x88\x01\x01\x12\x1a\n\x12known_architecture\x18\x07 \x01(\x08\x42\x10\n\x0e_weights_bytesB\x0f\n\r_unread_bytesB\x0f\n\r_expert_bytesB\x0f\n\r_expert_shareB\x0e\n\x0c_state_bytes\"\xd0\x02\n\x0b\x44\x65viceState\x12\n\n\x02id\x18\x01 \x01(\t\x12\x1e\n\x11used_memory_bytes\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\'\n\tthrottles\x18\x03 \x03(\x0e\x32\x14.ctxcert.v1.Throttle\x12\x1c\n\x0fpcie_generation\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x17\n\npcie_width\x18\x05 \x01(\rH\x02\x88\x01\x01\x12\x1d\n\x10other_busy_share\x18\x06 \x01(\x01H\x03\x88\x01\x01\x12!\n\x14uncorrectable_errors\x18\x07 \x01(\rH\x04\x88\x01\x01\x12\x0c\n\x04lost\x18\x08 \x01(\x08\x42\x14\n\x12_used_memory_bytesB\x12\n\x10_pcie_generationB\r\n\x0b_pcie_widthB\x13\n\x11_other_busy_shareB\x17\n\x15_uncorrectable_errors\"\xa7\x01\n\rDeviceReading\x12!\n\x14\x62\x61\x63kend_memory_bytes\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12(\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x17.ctxcert.v1.DeviceState\x12\x1c\n\x0fother_cpu_share\x18\x03 \x01(\x01H\x01\x88\x01\x01\x42\x17\n\x15_backend_memory_bytesB\x12\n\x10_other_cpu_share*r\n\x08Throttle\x12\x18\n\x14THROTTLE_UNSPECIFIED\x10\x00\x12\x16\n\x12THROTTLE_POWER_CAP\x10\x01\x12\x14\n\x10THROTTLE_THERMAL\x10\x02\x12\x1e\n\x1aTHROTTLE_HARDWARE_SLOWDOWN\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,12 +34,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_DEVICE_FACTSENTRY']._loaded_options = None
   _globals['_DEVICE_FACTSENTRY']._serialized_options = b'8\001'
+  _globals['_THROTTLE']._serialized_start=1125
+  _globals['_THROTTLE']._serialized_end=1239
   _globals['_DEVICE']._serialized_start=64
   _globals['_DEVICE']._serialized_end=182
   _globals['_DEVICE_FACTSENTRY']._serialized_start=120
   _globals['_DEVICE_FACTSENTRY']._serialized_end=182
-  _globals['_MODELSHAPE']._serialized_start=184
-  _globals['_MODELSHAPE']._serialized_end=242
-  _globals['_DEVICEREADING']._serialized_start=244
-  _globals['_DEVICEREADING']._serialized_end=319
+  _globals['_CACHELAYERS']._serialized_start=184
+  _globals['_CACHELAYERS']._serialized_end=304
+  _globals['_MODELSHAPE']._serialized_start=307
+  _globals['_MODELSHAPE']._serialized_end=614
+  _globals['_DEVICESTATE']._serialized_start=617
+  _globals['_DEVICESTATE']._serialized_end=953
+  _globals['_DEVICEREADING']._serialized_start=956
+  _globals['_DEVICEREADING']._serialized_end=1123
 # @@protoc_insertion_point(module_scope)

@@ -8,6 +8,7 @@ from ctxcert.v1 import fact_pb2 as _fact_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -18,6 +19,34 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _Throttle:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ThrottleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Throttle.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    THROTTLE_UNSPECIFIED: _Throttle.ValueType  # 0
+    """Never sent."""
+    THROTTLE_POWER_CAP: _Throttle.ValueType  # 1
+    """It reached its power limit, as a healthy card under load may."""
+    THROTTLE_THERMAL: _Throttle.ValueType  # 2
+    """The driver slowed it to hold a temperature."""
+    THROTTLE_HARDWARE_SLOWDOWN: _Throttle.ValueType  # 3
+    """Its own protection cut the clocks: overheating or a failing power supply."""
+
+class Throttle(_Throttle, metaclass=_ThrottleEnumTypeWrapper):
+    """Why a device ran below its clocks."""
+
+THROTTLE_UNSPECIFIED: Throttle.ValueType  # 0
+"""Never sent."""
+THROTTLE_POWER_CAP: Throttle.ValueType  # 1
+"""It reached its power limit, as a healthy card under load may."""
+THROTTLE_THERMAL: Throttle.ValueType  # 2
+"""The driver slowed it to hold a temperature."""
+THROTTLE_HARDWARE_SLOWDOWN: Throttle.ValueType  # 3
+"""Its own protection cut the clocks: overheating or a failing power supply."""
+Global___Throttle: _TypeAlias = Throttle  # noqa: Y015
 
 @_typing.final
 class Device(_message.Message):
@@ -49,7 +78,7 @@ class Device(_message.Message):
     FACTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def facts(self) -> _containers.MessageMap[_builtins.str, _fact_pb2.Fact]:
-        """What is known of the device, by fact name."""
+        """What is known of the device, by the names in docs/hardware.md."""
 
     def __init__(
         self,
@@ -65,28 +94,178 @@ class Device(_message.Message):
 Global___Device: _TypeAlias = Device  # noqa: Y015
 
 @_typing.final
+class CacheLayers(_message.Message):
+    """Layers whose KV caches have the same dimensions."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: _builtins.int
+    KEY_ELEMENTS_FIELD_NUMBER: _builtins.int
+    VALUE_ELEMENTS_FIELD_NUMBER: _builtins.int
+    WINDOW_TOKENS_FIELD_NUMBER: _builtins.int
+    count: _builtins.int
+    """The number of such layers."""
+    key_elements: _builtins.int
+    """Numbers in the keys that one layer stores for one token. With latent attention, the whole compressed entry."""
+    value_elements: _builtins.int
+    """Numbers in the values that one layer stores for one token; 0 with latent attention."""
+    window_tokens: _builtins.int
+    """The sliding window; absent when the layers keep every token."""
+    def __init__(
+        self,
+        *,
+        count: _builtins.int = ...,
+        key_elements: _builtins.int = ...,
+        value_elements: _builtins.int = ...,
+        window_tokens: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_window_tokens", b"_window_tokens", "window_tokens", b"window_tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_window_tokens", b"_window_tokens", "count", b"count", "key_elements", b"key_elements", "value_elements", b"value_elements", "window_tokens", b"window_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__window_tokens: _TypeAlias = _typing.Literal["window_tokens"]  # noqa: Y015
+    _WhichOneofArgType__window_tokens: _TypeAlias = _typing.Literal["_window_tokens", b"_window_tokens"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__window_tokens) -> _WhichOneofReturnType__window_tokens | None: ...
+
+Global___CacheLayers: _TypeAlias = CacheLayers  # noqa: Y015
+
+@_typing.final
 class ModelShape(_message.Message):
     """The dimensions of a model that decide its memory use and traffic."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     WEIGHTS_BYTES_FIELD_NUMBER: _builtins.int
+    UNREAD_BYTES_FIELD_NUMBER: _builtins.int
+    EXPERT_BYTES_FIELD_NUMBER: _builtins.int
+    EXPERT_SHARE_FIELD_NUMBER: _builtins.int
+    CACHE_LAYERS_FIELD_NUMBER: _builtins.int
+    STATE_BYTES_FIELD_NUMBER: _builtins.int
+    KNOWN_ARCHITECTURE_FIELD_NUMBER: _builtins.int
     weights_bytes: _builtins.float
     """Size of all weights."""
+    unread_bytes: _builtins.float
+    """The part that decoding does not stream: untied embedding tables, vision towers and draft layers."""
+    expert_bytes: _builtins.float
+    """The part that belongs to routed experts."""
+    expert_share: _builtins.float
+    """The share of the routed experts that one token uses; absent for a dense model."""
+    state_bytes: _builtins.float
+    """The state of recurrent layers, which does not grow with the context."""
+    known_architecture: _builtins.bool
+    """True when ctxcert knows this architecture's cache layout. Otherwise the cache figures are a guess."""
+    @_builtins.property
+    def cache_layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheLayers]:
+        """The layers that keep a KV cache."""
+
     def __init__(
         self,
         *,
         weights_bytes: _builtins.float | None = ...,
+        unread_bytes: _builtins.float | None = ...,
+        expert_bytes: _builtins.float | None = ...,
+        expert_share: _builtins.float | None = ...,
+        cache_layers: _abc.Iterable[Global___CacheLayers] | None = ...,
+        state_bytes: _builtins.float | None = ...,
+        known_architecture: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_weights_bytes", b"_weights_bytes", "weights_bytes", b"weights_bytes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_expert_bytes", b"_expert_bytes", "_expert_share", b"_expert_share", "_state_bytes", b"_state_bytes", "_unread_bytes", b"_unread_bytes", "_weights_bytes", b"_weights_bytes", "expert_bytes", b"expert_bytes", "expert_share", b"expert_share", "state_bytes", b"state_bytes", "unread_bytes", b"unread_bytes", "weights_bytes", b"weights_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_weights_bytes", b"_weights_bytes", "weights_bytes", b"weights_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expert_bytes", b"_expert_bytes", "_expert_share", b"_expert_share", "_state_bytes", b"_state_bytes", "_unread_bytes", b"_unread_bytes", "_weights_bytes", b"_weights_bytes", "cache_layers", b"cache_layers", "expert_bytes", b"expert_bytes", "expert_share", b"expert_share", "known_architecture", b"known_architecture", "state_bytes", b"state_bytes", "unread_bytes", b"unread_bytes", "weights_bytes", b"weights_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__expert_bytes: _TypeAlias = _typing.Literal["expert_bytes"]  # noqa: Y015
+    _WhichOneofArgType__expert_bytes: _TypeAlias = _typing.Literal["_expert_bytes", b"_expert_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__expert_share: _TypeAlias = _typing.Literal["expert_share"]  # noqa: Y015
+    _WhichOneofArgType__expert_share: _TypeAlias = _typing.Literal["_expert_share", b"_expert_share"]  # noqa: Y015
+    _WhichOneofReturnType__state_bytes: _TypeAlias = _typing.Literal["state_bytes"]  # noqa: Y015
+    _WhichOneofArgType__state_bytes: _TypeAlias = _typing.Literal["_state_bytes", b"_state_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__unread_bytes: _TypeAlias = _typing.Literal["unread_bytes"]  # noqa: Y015
+    _WhichOneofArgType__unread_bytes: _TypeAlias = _typing.Literal["_unread_bytes", b"_unread_bytes"]  # noqa: Y015
     _WhichOneofReturnType__weights_bytes: _TypeAlias = _typing.Literal["weights_bytes"]  # noqa: Y015
     _WhichOneofArgType__weights_bytes: _TypeAlias = _typing.Literal["_weights_bytes", b"_weights_bytes"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__expert_bytes) -> _WhichOneofReturnType__expert_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__expert_share) -> _WhichOneofReturnType__expert_share | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__state_bytes) -> _WhichOneofReturnType__state_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__unread_bytes) -> _WhichOneofReturnType__unread_bytes | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__weights_bytes) -> _WhichOneofReturnType__weights_bytes | None: ...
 
 Global___ModelShape: _TypeAlias = ModelShape  # noqa: Y015
+
+@_typing.final
+class DeviceState(_message.Message):
+    """One accelerator during one turn."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    USED_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    THROTTLES_FIELD_NUMBER: _builtins.int
+    PCIE_GENERATION_FIELD_NUMBER: _builtins.int
+    PCIE_WIDTH_FIELD_NUMBER: _builtins.int
+    OTHER_BUSY_SHARE_FIELD_NUMBER: _builtins.int
+    UNCORRECTABLE_ERRORS_FIELD_NUMBER: _builtins.int
+    LOST_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The device's `id` fact."""
+    used_memory_bytes: _builtins.float
+    """Memory in use by all processes together."""
+    pcie_generation: _builtins.int
+    """The highest PCIe generation seen while the device was busy."""
+    pcie_width: _builtins.int
+    """The widest PCIe link seen while the device was busy."""
+    other_busy_share: _builtins.float
+    """The share of the device's time that processes other than the backend took, from 0 to 1."""
+    uncorrectable_errors: _builtins.int
+    """Uncorrectable memory errors that arose during the turn."""
+    lost: _builtins.bool
+    """True when the driver has lost the device."""
+    @_builtins.property
+    def throttles(self) -> _containers.RepeatedScalarFieldContainer[Global___Throttle.ValueType]:
+        """Every reason for throttling that was seen."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        used_memory_bytes: _builtins.float | None = ...,
+        throttles: _abc.Iterable[Global___Throttle.ValueType] | None = ...,
+        pcie_generation: _builtins.int | None = ...,
+        pcie_width: _builtins.int | None = ...,
+        other_busy_share: _builtins.float | None = ...,
+        uncorrectable_errors: _builtins.int | None = ...,
+        lost: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_other_busy_share", b"_other_busy_share", "_pcie_generation", b"_pcie_generation", "_pcie_width", b"_pcie_width", "_uncorrectable_errors", b"_uncorrectable_errors", "_used_memory_bytes", b"_used_memory_bytes", "other_busy_share", b"other_busy_share", "pcie_generation", b"pcie_generation", "pcie_width", b"pcie_width", "uncorrectable_errors", b"uncorrectable_errors", "used_memory_bytes", b"used_memory_bytes"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_other_busy_share", b"_other_busy_share", "_pcie_generation", b"_pcie_generation", "_pcie_width", b"_pcie_width", "_uncorrectable_errors", b"_uncorrectable_errors", "_used_memory_bytes", b"_used_memory_bytes", "id", b"id", "lost", b"lost", "other_busy_share", b"other_busy_share", "pcie_generation", b"pcie_generation", "pcie_width", b"pcie_width", "throttles", b"throttles", "uncorrectable_errors", b"uncorrectable_errors", "used_memory_bytes", b"used_memory_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__other_busy_share: _TypeAlias = _typing.Literal["other_busy_share"]  # noqa: Y015
+    _WhichOneofArgType__other_busy_share: _TypeAlias = _typing.Literal["_other_busy_share", b"_other_busy_share"]  # noqa: Y015
+    _WhichOneofReturnType__pcie_generation: _TypeAlias = _typing.Literal["pcie_generation"]  # noqa: Y015
+    _WhichOneofArgType__pcie_generation: _TypeAlias = _typing.Literal["_pcie_generation", b"_pcie_generation"]  # noqa: Y015
+    _WhichOneofReturnType__pcie_width: _TypeAlias = _typing.Literal["pcie_width"]  # noqa: Y015
+    _WhichOneofArgType__pcie_width: _TypeAlias = _typing.Literal["_pcie_width", b"_pcie_width"]  # noqa: Y015
+    _WhichOneofReturnType__uncorrectable_errors: _TypeAlias = _typing.Literal["uncorrectable_errors"]  # noqa: Y015
+    _WhichOneofArgType__uncorrectable_errors: _TypeAlias = _typing.Literal["_uncorrectable_errors", b"_uncorrectable_errors"]  # noqa: Y015
+    _WhichOneofReturnType__used_memory_bytes: _TypeAlias = _typing.Literal["used_memory_bytes"]  # noqa: Y015
+    _WhichOneofArgType__used_memory_bytes: _TypeAlias = _typing.Literal["_used_memory_bytes", b"_used_memory_bytes"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__other_busy_share) -> _WhichOneofReturnType__other_busy_share | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__pcie_generation) -> _WhichOneofReturnType__pcie_generation | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__pcie_width) -> _WhichOneofReturnType__pcie_width | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__uncorrectable_errors) -> _WhichOneofReturnType__uncorrectable_errors | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__used_memory_bytes) -> _WhichOneofReturnType__used_memory_bytes | None: ...
+
+Global___DeviceState: _TypeAlias = DeviceState  # noqa: Y015
 
 @_typing.final
 class DeviceReading(_message.Message):
@@ -95,19 +274,34 @@ class DeviceReading(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     BACKEND_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
+    OTHER_CPU_SHARE_FIELD_NUMBER: _builtins.int
     backend_memory_bytes: _builtins.float
     """Device memory that the backend's processes hold, by the driver's count. On a CPU, their resident set."""
+    other_cpu_share: _builtins.float
+    """On a CPU, the share of the host's processor time that other processes took. Sets no turn aside."""
+    @_builtins.property
+    def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceState]:
+        """One for each accelerator of the cell."""
+
     def __init__(
         self,
         *,
         backend_memory_bytes: _builtins.float | None = ...,
+        devices: _abc.Iterable[Global___DeviceState] | None = ...,
+        other_cpu_share: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_backend_memory_bytes", b"_backend_memory_bytes", "backend_memory_bytes", b"backend_memory_bytes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_backend_memory_bytes", b"_backend_memory_bytes", "_other_cpu_share", b"_other_cpu_share", "backend_memory_bytes", b"backend_memory_bytes", "other_cpu_share", b"other_cpu_share"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_backend_memory_bytes", b"_backend_memory_bytes", "backend_memory_bytes", b"backend_memory_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_backend_memory_bytes", b"_backend_memory_bytes", "_other_cpu_share", b"_other_cpu_share", "backend_memory_bytes", b"backend_memory_bytes", "devices", b"devices", "other_cpu_share", b"other_cpu_share"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__backend_memory_bytes: _TypeAlias = _typing.Literal["backend_memory_bytes"]  # noqa: Y015
     _WhichOneofArgType__backend_memory_bytes: _TypeAlias = _typing.Literal["_backend_memory_bytes", b"_backend_memory_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__other_cpu_share: _TypeAlias = _typing.Literal["other_cpu_share"]  # noqa: Y015
+    _WhichOneofArgType__other_cpu_share: _TypeAlias = _typing.Literal["_other_cpu_share", b"_other_cpu_share"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__backend_memory_bytes) -> _WhichOneofReturnType__backend_memory_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__other_cpu_share) -> _WhichOneofReturnType__other_cpu_share | None: ...
 
 Global___DeviceReading: _TypeAlias = DeviceReading  # noqa: Y015

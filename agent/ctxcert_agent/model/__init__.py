@@ -1,0 +1,1 @@
+"""What a model's own files say about it. Only headers are read."""
