@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ctxcert.v1.hardware_pb2 import CacheLayers, ModelShape
 from ctxcert_agent.model.gguf import Tensor
@@ -50,7 +51,7 @@ class _Dimensions:
 
     def by_layer(self, key: str) -> list[int] | None:
         value = self.values.get(key)
-        values = value if isinstance(value, list) else [value] * self.layers
+        values: list[Any] = value if isinstance(value, list) else [value] * self.layers
         if len(values) < self.layers or not all(isinstance(n, int) and 0 <= n < 2**16 for n in values):
             return None
         return [int(n) for n in values[: self.layers]]

@@ -1,0 +1,24 @@
+"""What a vendor's reader found."""
+
+from dataclasses import dataclass, field
+
+from ctxcert.facts import Facts
+
+
+@dataclass
+class Accelerator:
+    facts: Facts
+    # Whether the backend uses it; None when that cannot be told.
+    used: bool | None = None
+    held_bytes: int | None = None
+
+
+@dataclass
+class Survey:
+    accelerators: list[Accelerator] = field(default_factory=list)
+    # What could not be read and what to try, one sentence each.
+    problems: list[str] = field(default_factory=list)
+    # True when the backend may be using a device that is not among `accelerators`.
+    incomplete: bool = False
+    # True when a GPU is out of order or out of reach. The host must then not pass for a CPU host.
+    broken: bool = False
