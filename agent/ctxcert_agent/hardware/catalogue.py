@@ -86,9 +86,10 @@ class Catalogue:
             example = f"{names[0]} {sizes[-1] if sizes else 64:g}GB"
             raise ConfigError(f"give one of the memory sizes of {names[0]}{choices}, as in {example!r}")
         source = FACT_SOURCE_OPERATOR if found[0] in self.operator else FACT_SOURCE_CATALOGUE
-        return self.complete(
-            known(source, device_kind="gpu", accelerator_model=names[0], memory_bytes=size_gb * 2**30)
-        )
+        facts = known(source, device_kind="gpu", accelerator_model=names[0], memory_bytes=size_gb * 2**30)
+        # Of variants that share name and size, the fastest keeps the speed an upper limit.
+        variants = sorted(_matches(self.built_in, facts), key=lambda entry: entry.memory_bandwidth_gb_s or 0)
+        return Catalogue(variants[-1:], self.operator).complete(facts)
 
 
 @functools.cache

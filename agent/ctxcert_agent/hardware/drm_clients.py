@@ -40,15 +40,13 @@ def resident_bytes(client: Client, *, unified: bool) -> int | None:
 
 def engine_ns(clients: Iterable[Client], address: str) -> dict[str, int]:
     """Each client's time on the engines that a model competes for; video engines are not among them."""
-    return {
-        client["client-id"]: sum(
-            int(match[0])
-            for engine in ("gfx", "render", "compute")
-            if (match := re.match(r"\d+", client.get(f"engine-{engine}", "")))
-        )
-        for client in clients
-        if client.get("pdev") == address and "client-id" in client
-    }
+    found = {}
+    for client in clients:
+        texts = (client.get(f"engine-{engine}", "") for engine in ("gfx", "render", "compute"))
+        times = [int(match[0]) for text in texts if (match := re.match(r"\d+", text))]
+        if times and client.get("pdev") == address and "client-id" in client:
+            found[client["client-id"]] = sum(times)
+    return found
 
 
 def held_bytes(host: Host, address: str, backend: Processes, *, unified: bool) -> int | None:

@@ -92,7 +92,7 @@ def _describe_gpu(host: Host, unit: Unit, catalogue: Catalogue) -> Facts:
         return facts | known(FACT_SOURCE_DRIVER, virtual="vGPU", interconnect="vGPU")
     clock_mhz, bits = ask("DeviceGetMaxClockInfo", gpu, _MEMORY_CLOCK), ask("DeviceGetMemoryBusWidth", gpu)
     facts |= known(FACT_SOURCE_DRIVER, memory_clock_mhz=clock_mhz, memory_bus_bits=bits)
-    if memory_error == nvml.NOT_SUPPORTED:
+    if memory_error == nvml.NOT_SUPPORTED and not catalogue.variants(facts):
         return facts  # perhaps an integrated part that the catalogue lacks, so its figures cannot be used
     if clock_mhz and bits:  # two transfers a clock, for every kind of GDDR and HBM as NVML counts it
         facts |= known(FACT_SOURCE_DERIVED, memory_bandwidth_gb_s=round(clock_mhz * bits * 2 / 8000, 1))

@@ -43,7 +43,8 @@ def attempt(name: str, *arguments: object) -> tuple[Any, int | None]:
         return getattr(pynvml, "nvml" + name)(*arguments), None
     except pynvml.NVMLError as error:
         return None, error.value
-    except (AttributeError, UnicodeDecodeError):  # a binding without the call; a name garbled under WSL
+    except (AttributeError, pynvml.NVMLLibraryMismatchError, UnicodeDecodeError):
+        # The binding lacks the call, or the driver does (which is no NVMLError), or WSL garbled a name.
         return None, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND
 
 

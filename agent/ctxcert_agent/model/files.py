@@ -55,6 +55,7 @@ def _read_gguf(path: Path) -> ModelFile:
     files = _shard_paths(path)
     metadata: dict[str, object] = {}
     tensors: list[gguf.Tensor] = []
+    strings = 0
     for number, file in enumerate(files):
         if not file.is_file():
             raise ConfigError(f"{file} is missing; it is shard {number + 1} of {len(files)}")
@@ -67,8 +68,9 @@ def _read_gguf(path: Path) -> ModelFile:
             )
         metadata = metadata or header.metadata
         tensors += header.tensors
-        if len(tensors) > gguf.MAX_TENSORS:
-            raise ConfigError(f"the shards of {path} claim more than {gguf.MAX_TENSORS} tensors")
+        strings += header.strings + len(header.metadata)
+        if len(tensors) > gguf.MAX_TENSORS or strings > gguf.MAX_STRINGS:
+            raise ConfigError(f"the shards of {path} claim more tensors or strings than any model has")
     if (expected := metadata.get("split.tensors.count", len(tensors))) != len(tensors):
         raise ConfigError(f"the shards of {path} hold {len(tensors)} tensors, not the {expected!r} promised")
     if not isinstance(metadata.get("general.architecture"), str) or not any(t.size_bytes for t in tensors):

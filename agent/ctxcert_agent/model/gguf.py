@@ -11,7 +11,7 @@ from ctxcert.errors import ConfigError
 
 # Several times what the largest published models need, and small enough to refuse a bad file at once.
 _MAX_HEADER_BYTES = 256 * 2**20
-_MAX_STRINGS = 3_000_000
+MAX_STRINGS = 3_000_000
 _MAX_KEYS = 4096
 MAX_TENSORS = 65_536
 # Longer values are vocabularies and templates, which are stepped over.
@@ -55,6 +55,7 @@ class Tensor:
 class Header:
     metadata: dict[str, object]  # a value too long to keep is None
     tensors: list[Tensor]
+    strings: int  # how many were stepped over, which is what reading a header costs
 
 
 class _Cursor:
@@ -63,7 +64,7 @@ class _Cursor:
         self.path = path
         self.size = os.fstat(file.fileno()).st_size
         self.position = 0
-        self.strings_left = _MAX_STRINGS
+        self.strings_left = MAX_STRINGS
 
     def damaged(self, cause: str) -> ConfigError:
         return ConfigError(f"{self.path} is not a sound GGUF file: {cause}")
@@ -96,7 +97,7 @@ class _Cursor:
         """Nearly all of a header is the vocabulary, so this loop works on chunks and decodes nothing."""
         self.strings_left -= count
         if self.strings_left < 0:
-            raise self.damaged(f"it claims more than {_MAX_STRINGS} strings")
+            raise self.damaged(f"it claims more than {MAX_STRINGS} strings")
         length_at = struct.Struct("<Q").unpack_from
         while count:
             chunk = self.take(max(8, min(_CHUNK_BYTES, count * 64, self.size - self.position)))
@@ -147,7 +148,8 @@ def read_header(path: Path) -> Header:
             if key in metadata:
                 raise cursor.damaged(f"key {key!r} appears twice")
             metadata[key] = cursor.value(cursor.integer(4))
-        return Header(metadata, _read_tensors(cursor, tensor_count, metadata.get("general.alignment", 32)))
+        tensors = _read_tensors(cursor, tensor_count, metadata.get("general.alignment", 32))
+        return Header(metadata, tensors, MAX_STRINGS - cursor.strings_left)
 
 
 def _read_tensors(cursor: _Cursor, count: int, alignment: object) -> list[Tensor]:

@@ -15,6 +15,8 @@ from ctxcert_aggregator.judge.physics import decode_bound, weights_bytes
 _HELD_SHARE = 0.9
 # Less is known about what a backend's own claim covers, or about a model whose tensors were not counted.
 _LOOSE_SHARE = 0.5
+# A runtime's context and compute buffers can take this much of a device that holds no weights at all.
+_EMPTY_RUNTIME_BYTES = 2**30
 # A desktop's compositor takes a few percent of any card that drives a screen.
 _DISTURBING_SHARE = 0.10
 
@@ -58,7 +60,8 @@ def driver_confirms(cell: Cell, sample: Sample) -> bool:
     weights = weights_bytes(cell)
     if held is None or limit is None or not weights:
         return False
-    return held >= max(limit[0], (weights - cell.shape.unread_bytes) * _HELD_SHARE)
+    empty = _EMPTY_RUNTIME_BYTES * (number_of(cell.facts, "accelerator_count") or 1)
+    return held >= max(limit[0], weights - cell.shape.unread_bytes, empty)
 
 
 def disturbance(sample: Sample) -> str | None:
