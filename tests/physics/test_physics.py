@@ -71,6 +71,7 @@ def test_weights_alone_can_show_a_misfit_but_not_a_fit():
 
 def test_a_model_partly_in_host_memory_is_not_held_to_the_card_s_size():
     assert memory_need(cell(offload="partial", memory_bytes=4 * GIB), 4 * K) is None
+    assert memory_need(cell(backend_settings="-c 131072; -nkvo"), 128 * K) is None
 
 
 @pytest.mark.parametrize("unjudged", [Cell(), cell(device_kind="appliance"), cell({"weights_bytes": None})])
@@ -86,9 +87,9 @@ def test_unequal_cards_each_count_unless_the_operator_says_otherwise():
         )
     assert (memory_need(pair, K).available_bytes, decode_bound(pair, K).bandwidth_gb_s) == (36 * GIB, 1008)
 
-    pair.facts["memory_bytes"].source = FACT_SOURCE_OPERATOR
+    pair.facts["memory_bytes"].MergeFrom(known(FACT_SOURCE_OPERATOR, size=10 * GIB)["size"])
 
-    assert memory_need(pair, K).available_bytes == 24 * GIB
+    assert memory_need(pair, K).available_bytes == 20 * GIB
 
 
 def test_the_bound_is_streamed_weights_and_cache_over_bandwidth():
@@ -128,8 +129,8 @@ def test_any_doubt_keeps_the_bound_from_failing_a_tier(doubtful):
     ("backend", "settings", "rate"),
     [
         ("ollama", None, 360),
-        ("llama-server", "flash-attn=on", 360),
-        ("llama-server", "split-mode=row", 1440),
+        ("llama-server", "--tensor-split 1,1", 360),
+        ("llama-server", "-c 4096; -sm row", 1440),
         ("llama-server", None, 1440),
         ("vllm", None, 1440),
     ],
@@ -170,6 +171,15 @@ def test_fallback_and_confirmation_each_need_their_own_evidence(where, held_gib,
 
     assert bool(device_checks.driver_fallback(where, sample)) == fallback
     assert device_checks.driver_confirms(where, sample) == confirms
+
+
+def test_the_resident_set_of_a_cpu_backend_does_not_confirm_a_declared_gpu():
+    declared = cell()
+    declared.devices.append(Device(facts=known(FACT_SOURCE_DRIVER, device_kind="cpu")))
+    sample = Sample(reading=DeviceReading(backend_memory_bytes=8 * GIB))
+
+    assert "run on the processor" in device_checks.driver_fallback(declared, sample)
+    assert not device_checks.driver_confirms(declared, sample)
 
 
 def test_a_backend_s_claim_is_checked_even_when_the_weights_are_unknown():

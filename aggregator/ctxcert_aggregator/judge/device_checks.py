@@ -35,7 +35,17 @@ def _least_held_bytes(cell: Cell, sample: Sample) -> tuple[float, str] | None:
     return max(limits, default=None)
 
 
+def _found_on_cpu(cell: Cell) -> bool:
+    """The readings are then of host memory, whatever device the operator has declared."""
+    return any(text_of(device.facts, "device_kind") == "cpu" for device in cell.devices)
+
+
 def driver_fallback(cell: Cell, sample: Sample) -> str | None:
+    if text_of(cell.facts, "device_kind") == "gpu" and _found_on_cpu(cell):
+        return (
+            "The cell names a GPU, but the backend's processes use none and run on the processor; restart "
+            "the backend and look in its log for the device that it chose."
+        )
     limit = _least_held_bytes(cell, sample)
     if text_of(cell.facts, "device_kind") != "gpu" or limit is None:
         return None
@@ -45,8 +55,9 @@ def driver_fallback(cell: Cell, sample: Sample) -> str | None:
         held = sum(filter(None, totals))  # the backend cannot hold more than all processes together
     if held is None or held >= limit[0]:
         return None
+    name = text_of(cell.facts, "accelerator_model") or "the GPU"
     return (
-        f"The driver shows {format_bytes(held)} in use on {text_of(cell.facts, 'accelerator_model')}, but "
+        f"The driver shows {format_bytes(held)} in use on {name}, but "
         f"{limit[1]}, so at least {format_bytes(limit[0])} should be. The model, or part of it, runs "
         "elsewhere; restart the backend and look in its log for the device that it chose."
     )
@@ -58,7 +69,7 @@ def driver_confirms(cell: Cell, sample: Sample) -> bool:
     if text_of(cell.facts, "device_kind") != "gpu" or text_of(cell.facts, "offload") in ("partial", "none"):
         return False
     weights = weights_bytes(cell)
-    if held is None or limit is None or not weights:
+    if held is None or limit is None or not weights or _found_on_cpu(cell):
         return False
     empty = _EMPTY_RUNTIME_BYTES * (number_of(cell.facts, "accelerator_count") or 1)
     return held >= max(limit[0], weights - cell.shape.unread_bytes, empty)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ctxcert.facts import number_of, text_of
 from ctxcert.messages import measured
 from ctxcert.v1.cell_pb2 import Cell
-from ctxcert.v1.fact_pb2 import FACT_SOURCE_MEASURED, FACT_SOURCE_OPERATOR
+from ctxcert.v1.fact_pb2 import FACT_SOURCE_MEASURED
 from ctxcert.v1.hardware_pb2 import ModelShape
 
 # fmt: off
@@ -23,6 +23,8 @@ KV_ELEMENT_BYTES = {
 _USUAL_ELEMENTS = (2.0, 2.0)
 _SMALLEST_ELEMENTS = (0.5, 0.5)
 
+# llama.cpp's options that keep the cache or some tensors in host memory, as flags or as variables.
+_KEPT_ON_HOST = re.compile(r"kv.offload|cpu.moe|override.tensor|-(nkvo|n?cmoe|ot)\b", re.IGNORECASE)
 # A low figure for the runtime's context and compute buffers, on each device.
 _OVERHEAD_BYTES = {"gpu": 256 * 2**20, "cpu": 64 * 2**20}
 
@@ -126,18 +128,20 @@ def _count(cell: Cell) -> int:
 
 
 def _per_device(cell: Cell, name: str) -> list[float]:
-    """Unequal devices each count for themselves, unless the operator has declared the figure."""
+    """Unequal devices each count for themselves, unless the cell's figure is not theirs but declared."""
     figure = number_of(cell.facts, name)
     if not figure:
         return []
     own = [number_of(device.facts, name) or figure for device in cell.devices]
-    declared = cell.facts[name].source == FACT_SOURCE_OPERATOR
-    return own if len(own) == _count(cell) and not declared else [figure] * _count(cell)
+    return own if len(own) == _count(cell) and min(own) == figure else [figure] * _count(cell)
 
 
 def _available_bytes(cell: Cell) -> float | None:
-    if text_of(cell.facts, "device_kind") == "gpu" and text_of(cell.facts, "offload") in ("partial", "none"):
-        return None  # an unknown part of the model lives in host memory
+    partly_on_host = text_of(cell.facts, "offload") in ("partial", "none") or _KEPT_ON_HOST.search(
+        text_of(cell.facts, "backend_settings") or ""
+    )
+    if text_of(cell.facts, "device_kind") == "gpu" and partly_on_host:
+        return None
     return measured(cell.capacity, "usable_bytes") or sum(_per_device(cell, "memory_bytes")) or None
 
 
