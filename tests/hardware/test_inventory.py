@@ -150,9 +150,8 @@ def test_a_chance_match_of_pids_in_a_container_is_not_use(machine):
     assert values(machine.describe().facts)["device_kind"] == "cpu"
 
 
-@pytest.mark.parametrize("pids", [[], [OTHER], [BACKEND]], ids=["none", "dead", "forwarder"])
+@pytest.mark.parametrize("pids", [[], [OTHER]], ids=["none", "dead"])
 def test_without_the_backend_s_process_only_a_host_with_no_gpu_is_known(machine, pids):
-    machine.process(comm="docker-proxy")
     machine.pci("0000:03:00.0", "1A03:2000", "ast")  # a server's console
     machine.pci("0000:04:00.0", "10DE:2330", "vfio-pci")
     assert values(machine.describe(pids).facts)["device_kind"] == "cpu"
@@ -168,6 +167,13 @@ def test_an_accelerator_with_no_reader_is_not_a_cpu(machine, node):
     machine.process(nodes=[f"/dev/{node}"])
 
     assert_unknown(machine.describe(), "has an accelerator open")
+
+
+@pytest.mark.parametrize("name", ["ssh", "docker-proxy"])
+def test_a_tunnel_s_host_is_not_the_backend_s(machine, name):
+    machine.process(comm=name)
+
+    assert_unknown(machine.describe(), f"behind {name}")
 
 
 def test_on_windows_the_lack_of_nvml_is_no_proof_of_a_cpu(machine):

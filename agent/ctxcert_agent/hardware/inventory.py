@@ -35,6 +35,9 @@ def describe_for(
 ) -> HostReport:
     """The devices that these processes or their descendants use. Ask while the model is loaded."""
     host = host or Host()
+    if proxy := processes.forwarder(host, pids):
+        note = f"The backend is behind {proxy}, and may be on any host. Reach it directly, {_DECLARE}"
+        return HostReport({}, [], [note])
     backend = processes.inspect(host, pids)
     found = _survey(host, backend, catalogue_file)
     used = _without_idle_contexts([accelerator for accelerator in found.accelerators if accelerator.used])

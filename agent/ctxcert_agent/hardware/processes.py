@@ -16,7 +16,10 @@ _DEVICE_NODE = re.compile(
 # The kernel gives its first pid namespace this fixed number.
 _FIRST_NAMESPACE = "pid:[4026531836]"
 # These may own a backend's port while the work is done by a process that they did not start.
-_FORWARDERS = {"docker-proxy", "rootlesskit", "rootlessport", "slirp4netns", "pasta", "ssh", "socat", "nginx"}
+_FORWARDERS = re.compile(
+    r"docker-proxy|rootless(kit|port)|slirp4netns|pasta.*|sshd?(-session)?|socat|kubectl"
+    r"|nginx|haproxy|caddy|envoy"
+)
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,14 @@ class Processes:
         return {node for node in self.nodes.values() if node.startswith(prefix)}
 
 
+def forwarder(host: Host, pids: Sequence[int]) -> str | None:
+    """The name of the proxy or tunnel among these processes, if there is one."""
+    names = (read(host.root / f"proc/{pid}/comm") for pid in pids)
+    return next((name for name in names if name and _FORWARDERS.fullmatch(name)), None)
+
+
 def inspect(host: Host, pids: Sequence[int]) -> Processes:
-    roots = [pid for pid in pids if pid > 0 and read(host.root / f"proc/{pid}/comm") not in _FORWARDERS]
+    roots = [pid for pid in pids if pid > 0]
     family = with_descendants(roots)
     if host.system != "Linux":
         return Processes(family, {}, nodes_complete=False, alive=bool(roots), host_pids=True)
