@@ -59,9 +59,7 @@ def _explain(path: Path, text: str, model: type[BaseModel], problem: ErrorDetail
     line = _line_of(text, location)
     where = f"{path}, line {line}" if line else str(path)
     if problem["type"] == "extra_forbidden":
-        nearest = difflib.get_close_matches(
-            str(location[-1]).lower(), _keys_at(model, location), n=1, cutoff=0
-        )
+        nearest = difflib.get_close_matches(str(location[-1]).lower(), _keys_at(model, location), n=1, cutoff=0)
         return f"{where}: unknown key {key}" + (f"; the nearest is {nearest[0]}" if nearest else "")
     if problem["type"] == "value_error":
         return f"{where}: {key}: {problem['ctx']['error']}"

@@ -44,7 +44,7 @@ FACTS = {
     "window_tokens": FactSpec(int),
     "slots": FactSpec(int),
     "kv_precision": FactSpec(required=True),
-    "offload": FactSpec(required=True, choices=("none", "partial", "full")),
+    "offload": FactSpec(choices=("none", "partial", "full")),
     "speculative": FactSpec(choices=("off", "on")),
     "model_name": FactSpec(declarable=False),
     "model_family": FactSpec(required=True),
@@ -110,8 +110,15 @@ def digest(text: str) -> str:
     return "sha256:" + hashlib.sha256(text.encode()).hexdigest()
 
 
-def cell_id(cell: Cell) -> str:
+def _identity(cell: Cell) -> dict[str, str | float]:
     """Who vouches for a fact is left out: the same values are the same cell."""
-    values = {name: value_of(fact) for name, fact in cell.facts.items() if FACTS[name].identifies}
-    text = json.dumps([cell.result_class, values], sort_keys=True)
+    return {name: value_of(fact) for name, fact in cell.facts.items() if FACTS[name].identifies}
+
+
+def changed_facts(before: Cell, after: Cell) -> list[str]:
+    return sorted({name for name, _ in _identity(before).items() ^ _identity(after).items()})
+
+
+def cell_id(cell: Cell) -> str:
+    text = json.dumps([cell.result_class, _identity(cell)], sort_keys=True)
     return f"c{CELL_ID_VERSION}-{hashlib.sha256(text.encode()).hexdigest()[:24]}"

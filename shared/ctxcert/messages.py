@@ -1,6 +1,8 @@
 """Safe reading and printing of proto messages."""
 
 import json
+import re
+from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
@@ -11,9 +13,13 @@ def measured(message: Message, field: str) -> float | None:
     return getattr(message, field) if message.HasField(field) else None
 
 
+def label(enum: Any, value: int) -> str:
+    """An enum value as people read it: TURN_KIND_NEW_SESSION is `new_session`."""
+    prefix = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", enum.DESCRIPTOR.name).lower() + "_"
+    return str(enum.Name(value)).lower().removeprefix(prefix)
+
+
 def to_json(message: Message) -> str:
     """The JSON that users see: proto field names, with zero claims included."""
-    fields = MessageToDict(
-        message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
-    )
+    fields = MessageToDict(message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True)
     return json.dumps(fields, indent=2)

@@ -42,7 +42,5 @@ def survey(host: Host, backend: Processes, catalogue: Catalogue) -> Survey:
     if cores:  # chips of one name differ in cores, and so in speed
         facts |= known(FACT_SOURCE_DRIVER, accelerator_model=f"{name} ({cores}-core GPU)")
     # macOS has no list of a GPU's clients. One that maps the GPU's driver bundle has opened the device.
-    uses_metal = any(
-        "AGXMetal" in (host.run("lsof", "-nP", "-Fn", "-p", str(pid)) or "") for pid in backend.pids
-    )
+    uses_metal = any("AGXMetal" in (host.run("lsof", "-nP", "-Fn", "-p", str(pid)) or "") for pid in backend.pids)
     return Survey([Accelerator(facts, used=uses_metal or None)])

@@ -21,14 +21,8 @@ def survey(host: Host, on_bus: Sequence[pci.Function], backend: Processes, catal
     found = Survey()
     for function in on_bus:
         if function.driver not in DRIVERS:
-            cause = (
-                f"ctxcert cannot read its driver, {function.driver}"
-                if function.driver
-                else "it has no driver"
-            )
-            found.problems.append(
-                f"Accelerator {function.pci_id} at {function.address} is unreadable: {cause}."
-            )
+            cause = f"ctxcert cannot read its driver, {function.driver}" if function.driver else "it has no driver"
+            found.problems.append(f"Accelerator {function.pci_id} at {function.address} is unreadable: {cause}.")
             is_card = function.vendor in (pci.AMD, pci.INTEL) and not function.address.startswith("0000:00:")
             found.broken |= is_card and function.driver is None
             continue
@@ -68,9 +62,7 @@ def _amd(host: Host, function: pci.Function, facts: Facts, catalogue: Catalogue)
     # An APU has a token amount of VRAM, made by no one, and works from the host memory that it may map.
     is_apu = bool(vram and vram <= 4 * 2**30 and not read(path / "mem_info_vram_vendor"))
     if catalogue.is_unified(facts) or (is_apu and not read(path / "pp_dpm_pcie")):
-        return facts | known(
-            FACT_SOURCE_DERIVED, memory_bytes=vram and gtt and vram + gtt, interconnect="integrated"
-        )
+        return facts | known(FACT_SOURCE_DERIVED, memory_bytes=vram and gtt and vram + gtt, interconnect="integrated")
     edge = pci.edge(function) or path
     levels = pci.parse_amd_levels(read(path / "pp_dpm_pcie") or "")
     link = pci.read_link(edge, "max")

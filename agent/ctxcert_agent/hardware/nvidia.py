@@ -41,9 +41,7 @@ def survey(host: Host, on_bus: Sequence[pci.Function], backend: Processes, catal
 
 def _survey(host: Host, on_bus: Sequence[pci.Function], backend: Processes, catalogue: Catalogue) -> Survey:
     units, failed = nvml.units()
-    found = Survey(
-        [Accelerator(_describe(host, u, catalogue), *nvml.backend_share(u, backend)) for u in units]
-    )
+    found = Survey([Accelerator(_describe(host, u, catalogue), *nvml.backend_share(u, backend)) for u in units])
     if any(accelerator.used for accelerator in found.accelerators):
         for unit, accelerator in zip(units, found.accelerators, strict=True):
             if accelerator.used is None and nvml.clients(unit) is not None:

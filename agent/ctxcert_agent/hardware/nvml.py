@@ -97,9 +97,7 @@ def clients(unit: Unit) -> dict[int, int | None] | None:
     if compute is None:
         return None
     # Vulkan programs are listed as graphics, and a program of both kinds in both lists.
-    others = [
-        ask(f"DeviceGet{kind}RunningProcesses", unit.handle) or [] for kind in ("Graphics", "MPSCompute")
-    ]
+    others = [ask(f"DeviceGet{kind}RunningProcesses", unit.handle) or [] for kind in ("Graphics", "MPSCompute")]
     return {client.pid: client.usedGpuMemory for group in (*others, compute) for client in group}
 
 

@@ -111,6 +111,4 @@ def link_facts(path: Path | None, card: Link, fabrics: list[str]) -> Facts:
     parts = list(fabrics)
     if generation and width:
         parts.insert(0, f"PCIe {min(generation, slot[0] or generation)}.0 x{min(width, slot[1] or width)}")
-    return known(
-        FACT_SOURCE_DRIVER, interconnect=", ".join(parts), pcie_generation=generation, pcie_width=width
-    )
+    return known(FACT_SOURCE_DRIVER, interconnect=", ".join(parts), pcie_generation=generation, pcie_width=width)

@@ -10,9 +10,7 @@ import psutil
 
 from ctxcert_agent.hardware.host import Host, read
 
-_DEVICE_NODE = re.compile(
-    r"/dev/(nvidia|nvgpu|nvhost|nvmap|kfd|dri/|dxg|accel|mali|kgsl|tenstorrent|davinci)"
-)
+_DEVICE_NODE = re.compile(r"/dev/(nvidia|nvgpu|nvhost|nvmap|kfd|dri/|dxg|accel|mali|kgsl|tenstorrent|davinci)")
 # The kernel gives its first pid namespace this fixed number.
 _FIRST_NAMESPACE = "pid:[4026531836]"
 # These may own a backend's port while the work is done by a process that they did not start.

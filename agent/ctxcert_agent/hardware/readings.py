@@ -85,11 +85,7 @@ class Monitor:
         return reading
 
     def _ids(self, *drivers: str) -> dict[str, Device]:
-        return {
-            text_of(d.facts, "id") or "": d
-            for d in self._accelerators
-            if text_of(d.facts, "driver") in drivers
-        }
+        return {text_of(d.facts, "id") or "": d for d in self._accelerators if text_of(d.facts, "driver") in drivers}
 
     def _watch_nvidia(self) -> None:
         if wanted := self._ids("nvidia"):

@@ -121,9 +121,7 @@ def read_tensors(path: Path) -> list[Tensor]:
     tensors = []
     for name, entry in header.items():
         match entry:
-            case {"dtype": str(dtype), "data_offsets": [int(start), int(end)]} if (
-                0 <= start <= end <= data_bytes
-            ):
+            case {"dtype": str(dtype), "data_offsets": [int(start), int(end)]} if 0 <= start <= end <= data_bytes:
                 tensors.append(Tensor(name, dtype, end - start))
             case _:
                 raise ConfigError(f"{path}: tensor {name[:80]!r} is not within the file; is it truncated?")

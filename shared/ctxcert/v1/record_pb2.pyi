@@ -604,7 +604,7 @@ class Reservation(_message.Message):
     CODE_FIELD_NUMBER: _builtins.int
     SENTENCE_FIELD_NUMBER: _builtins.int
     code: _builtins.str
-    """raw, quick, quality_unchecked or unknown_facts."""
+    """raw, quick, quality_unchecked, placement_unchecked or unknown_facts."""
     sentence: _builtins.str
     """The reason, and the option or key that mends it."""
     def __init__(
@@ -701,6 +701,8 @@ class Record(_message.Message):
     LOAD_MS_FIELD_NUMBER: _builtins.int
     CONFIDENCE_FIELD_NUMBER: _builtins.int
     REMARKS_FIELD_NUMBER: _builtins.int
+    HARDWARE_CLASS_FIELD_NUMBER: _builtins.int
+    CELL_READING_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
     PROVENANCE_FIELD_NUMBER: _builtins.int
     ISSUED_AT_FIELD_NUMBER: _builtins.int
@@ -735,6 +737,10 @@ class Record(_message.Message):
     """What is certified, and what stopped the next tier."""
     confidence: _builtins.str
     """The confidence reached for cold and warm context, and what it assumes."""
+    hardware_class: _builtins.str
+    """One of the classes in docs/hardware.md, or empty. It passes or fails nothing."""
+    cell_reading: _builtins.str
+    """"capacity cell" when it fits far more than it serves, "interactive cell" when not; empty when it serves nothing."""
     @_builtins.property
     def cell(self) -> _cell_pb2.Cell:
         """What was measured."""
@@ -814,6 +820,8 @@ class Record(_message.Message):
         load_ms: Global___Percentiles | None = ...,
         confidence: _builtins.str = ...,
         remarks: _abc.Iterable[_builtins.str] | None = ...,
+        hardware_class: _builtins.str = ...,
+        cell_reading: _builtins.str = ...,
         profile: _policy_pb2.Profile | None = ...,
         provenance: Global___Provenance | None = ...,
         issued_at: _timestamp_pb2.Timestamp | None = ...,
@@ -821,7 +829,7 @@ class Record(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cell", b"cell", "expires_at", b"expires_at", "interruption", b"interruption", "issued_at", b"issued_at", "load_ms", b"load_ms", "profile", b"profile", "provenance", b"provenance", "short_context_quality", b"short_context_quality"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cell", b"cell", "certified_context", b"certified_context", "cold_context", b"cold_context", "concurrency", b"concurrency", "confidence", b"confidence", "expires_at", b"expires_at", "fits_context", b"fits_context", "growth_slope", b"growth_slope", "interruption", b"interruption", "issued_at", b"issued_at", "latency_tier", b"latency_tier", "level", b"level", "load_ms", b"load_ms", "node", b"node", "output_tokens", b"output_tokens", "profile", b"profile", "provenance", b"provenance", "provisional_context", b"provisional_context", "remarks", b"remarks", "reservations", b"reservations", "result_class", b"result_class", "reuse_slope", b"reuse_slope", "screened_context", b"screened_context", "sequence", b"sequence", "short_context_quality", b"short_context_quality", "summary", b"summary", "tiers", b"tiers", "warm_context", b"warm_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cell", b"cell", "cell_reading", b"cell_reading", "certified_context", b"certified_context", "cold_context", b"cold_context", "concurrency", b"concurrency", "confidence", b"confidence", "expires_at", b"expires_at", "fits_context", b"fits_context", "growth_slope", b"growth_slope", "hardware_class", b"hardware_class", "interruption", b"interruption", "issued_at", b"issued_at", "latency_tier", b"latency_tier", "level", b"level", "load_ms", b"load_ms", "node", b"node", "output_tokens", b"output_tokens", "profile", b"profile", "provenance", b"provenance", "provisional_context", b"provisional_context", "remarks", b"remarks", "reservations", b"reservations", "result_class", b"result_class", "reuse_slope", b"reuse_slope", "screened_context", b"screened_context", "sequence", b"sequence", "short_context_quality", b"short_context_quality", "summary", b"summary", "tiers", b"tiers", "warm_context", b"warm_context"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

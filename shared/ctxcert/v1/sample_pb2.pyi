@@ -156,7 +156,7 @@ class _ErrorKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorKind.V
     ERROR_KIND_SETUP: _ErrorKind.ValueType  # 10
     """The agent could not set the run up, or contenox would not start."""
     ERROR_KIND_CELL_CHANGED: _ErrorKind.ValueType  # 11
-    """The cell's facts changed or its backend restarted. The run's samples are void."""
+    """The cell's facts changed. The run's samples are void."""
 
 class ErrorKind(_ErrorKind, metaclass=_ErrorKindEnumTypeWrapper):
     """The cause of an error."""
@@ -184,7 +184,7 @@ ERROR_KIND_CALLER: ErrorKind.ValueType  # 9
 ERROR_KIND_SETUP: ErrorKind.ValueType  # 10
 """The agent could not set the run up, or contenox would not start."""
 ERROR_KIND_CELL_CHANGED: ErrorKind.ValueType  # 11
-"""The cell's facts changed or its backend restarted. The run's samples are void."""
+"""The cell's facts changed. The run's samples are void."""
 Global___ErrorKind: _TypeAlias = ErrorKind  # noqa: Y015
 
 class _ProbeKind:

@@ -1,0 +1,1 @@
+"""Who sends a turn: the agent itself, or contenox."""

@@ -1,0 +1,25 @@
+"""What the worker needs from a caller."""
+
+from typing import ClassVar, Protocol
+
+from ctxcert.v1 import sample_pb2 as pb
+from ctxcert_agent.reply import OnOutput, Reply
+
+
+class Caller(Protocol):
+    kind: ClassVar[pb.Caller.ValueType]
+
+    async def open(self, stable: str, output_tokens: int) -> None:
+        """Start afresh on a stable context."""
+
+    async def forget(self) -> None:
+        """Begin a new conversation on the same stable context. Comes before the first turn too."""
+
+    async def turn(self, text: str, on_output: OnOutput) -> None:
+        """Send the next message, and report output as this caller's user would see it. May raise Failure."""
+
+    def exchanges(self) -> list[Reply]:
+        """What the backend was asked and answered since the last call."""
+
+    async def close(self) -> None:
+        """Stop at once, even in mid-turn. `open` may follow."""

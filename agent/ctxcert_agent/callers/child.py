@@ -1,0 +1,73 @@
+"""Running contenox as a child process that never outlives its use."""
+
+import asyncio
+import contextlib
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from collections.abc import Sequence
+from pathlib import Path
+
+from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP
+from ctxcert_agent.failure import Failure
+
+_COMMAND_LIMIT_S = 60
+
+
+class Child:
+    def __init__(self, process: Process) -> None:
+        assert process.stdout
+        self.process = process
+        self.stdout = process.stdout
+        self._tail = b""
+        self._drain = asyncio.create_task(self._drain_stderr())
+
+    async def _drain_stderr(self) -> None:
+        """contenox logs the whole conversation there, and blocks if nobody reads it."""
+        assert self.process.stderr
+        while data := await self.process.stderr.read(1 << 16):
+            self._tail = (self._tail + data)[-4096:]
+
+    async def last_words(self) -> str:
+        """Why it exited. Log lines are left out, since they may quote the prompt."""
+        status = await self.process.wait()
+        await asyncio.wait([self._drain], timeout=1)
+        lines = self._tail.decode(errors="replace").splitlines()
+        errors = [line for line in lines if line.lower().startswith(("error", "panic", "fatal"))]
+        return errors[-1] if errors else f"exit status {status}"
+
+    async def stop(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self.process.kill()
+        if self.process.stdin:
+            self.process.stdin.close()
+        # A process counts as over only when its pipes are, and a grandchild could hold those open.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(2):
+                await self.stdout.read()
+                await self.process.wait()
+        self._drain.cancel()
+
+
+async def start(argv: Sequence[str | Path], cwd: Path, env: dict[str, str], talk: bool = False) -> Child:
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *argv, cwd=cwd, env=env, stdin=PIPE if talk else DEVNULL, stdout=PIPE, stderr=PIPE, limit=64 << 20
+        )
+    except OSError as error:
+        raise Failure(ERROR_KIND_SETUP, f"cannot start {argv[0]}: {error.strerror}") from None
+    return Child(process)
+
+
+async def output_of(argv: Sequence[str | Path], cwd: Path, env: dict[str, str]) -> str:
+    """Run a command that must succeed."""
+    command = " ".join(str(word) for word in argv[:3])
+    child = await start(argv, cwd, env)
+    try:
+        async with asyncio.timeout(_COMMAND_LIMIT_S):
+            output = await child.stdout.read()
+            if await child.process.wait():
+                raise Failure(ERROR_KIND_SETUP, f"`{command}` failed: {await child.last_words()}")
+    except TimeoutError:
+        raise Failure(ERROR_KIND_SETUP, f"`{command}` did not end within {_COMMAND_LIMIT_S} s") from None
+    finally:
+        await child.stop()
+    return output.decode(errors="replace")

@@ -1,0 +1,41 @@
+"""A contenox process for each turn, as a script or a shell user runs it. Its start-up is part of the turn."""
+
+import time
+from typing import ClassVar
+
+from ctxcert.v1 import sample_pb2 as pb
+from ctxcert_agent.callers.contenox import Contenox
+from ctxcert_agent.failure import Failure
+from ctxcert_agent.reply import OnOutput, Output, Reply
+from ctxcert_agent.tap import Tap
+
+
+class OneShot:
+    kind: ClassVar[pb.Caller.ValueType] = pb.CALLER_ONE_SHOT
+
+    def __init__(self, contenox: Contenox, tap: Tap) -> None:
+        self._contenox = contenox
+        self._tap = tap
+        self._chain = ("", 0)
+
+    async def open(self, stable: str, output_tokens: int) -> None:
+        self._chain = (stable, output_tokens)
+
+    async def forget(self) -> None:
+        self._contenox.reset(*self._chain)
+
+    async def turn(self, text: str, on_output: OnOutput) -> None:
+        child = await self._contenox.start_one_shot(text)
+        try:
+            while data := await child.stdout.read(1 << 16):
+                on_output(Output(time.monotonic(), data.decode(errors="replace")))
+            if await child.process.wait():
+                raise Failure(pb.ERROR_KIND_CALLER, f"contenox said: {await child.last_words()}")
+        finally:
+            await child.stop()
+
+    def exchanges(self) -> list[Reply]:
+        return self._tap.take()
+
+    async def close(self) -> None:
+        await self._tap.hang_up()

@@ -1,0 +1,57 @@
+"""Starting a worker, passing on what it says, and making sure that nothing of it remains."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from asyncio.subprocess import PIPE, Process
+from collections.abc import Awaitable, Callable
+
+from google.protobuf import json_format
+
+from ctxcert.v1.agent_service_pb2 import AgentMessage
+from ctxcert.v1.run_pb2 import RunEnd
+from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP, Error, Sample
+from ctxcert_agent.assignment import Assignment
+
+OnSample = Callable[[Sample], Awaitable[None]]
+_GRACE_S = 10
+
+
+async def supervise(assignment: Assignment, on_sample: OnSample, stop: asyncio.Event) -> RunEnd:
+    # A session of its own keeps the terminal's Ctrl-C away from contenox, where it would look like a failed turn.
+    # -P keeps the working directory off its import path.
+    worker = await asyncio.create_subprocess_exec(
+        sys.executable, "-P", "-m", "ctxcert_agent.worker", stdin=PIPE, stdout=PIPE, start_new_session=True
+    )
+    assert worker.stdin
+    assert worker.stdout
+    stdin = worker.stdin
+    stopping = asyncio.create_task(stop.wait())
+    stopping.add_done_callback(lambda _: stdin.close())
+    try:
+        stdin.write(assignment.to_line())
+        async for line in worker.stdout:
+            if not line.endswith(b"\n"):
+                break
+            message = json_format.Parse(line, AgentMessage())
+            if message.HasField("run_end"):
+                return message.run_end
+            await on_sample(message.sample)
+    finally:
+        stopping.cancel()
+        stdin.close()
+        await _reap(worker)
+    died = Error(kind=ERROR_KIND_SETUP, message=f"the worker process ended with status {worker.returncode}")
+    return RunEnd(run_id=assignment.run.id, error=died)
+
+
+async def _reap(worker: Process) -> None:
+    try:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(worker.wait(), _GRACE_S)
+    finally:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(worker.pid, signal.SIGKILL)
+    await worker.wait()
