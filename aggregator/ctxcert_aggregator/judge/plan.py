@@ -1,0 +1,61 @@
+"""Turning the ladder's needs into the next run."""
+
+import math
+
+from ctxcert.v1 import sample_pb2 as pb
+from ctxcert.v1.policy_pb2 import Budget
+from ctxcert.v1.run_pb2 import STAGE_CONFIRM, Run, Step
+from ctxcert_aggregator.judge.evidence import Evidence
+from ctxcert_aggregator.judge.ladder import Ladder
+from ctxcert_aggregator.judge.quality import short_context_tokens
+
+# A late turn runs on for a while, so that a near miss is reported with its real time.
+_CUTOFF = 1.5
+_LONGEST_BLOCK = 40
+
+
+def next_run(evidence: Evidence, ladder: Ladder) -> Run | None:
+    """The run has no id yet; the store gives it one."""
+    if not ladder.needs:
+        return None
+    profile, short = evidence.profile, ladder.needs[0].short_context
+    earlier = evidence.short_context if short else evidence.at(ladder.tier)
+    return Run(
+        cell_id=evidence.cell.id,
+        tier_tokens=short_context_tokens(profile) if short else ladder.tier,
+        stage=ladder.stage,
+        short_context=short,
+        workload=profile.workload,
+        steps=_steps(ladder, earlier),
+        nonce=next((turn.nonce for turn in reversed(earlier) if turn.kind != pb.TURN_KIND_LOAD), ""),
+        cold_cutoff=_cutoff(profile.cold),
+        warm_cutoff=_cutoff(profile.warm),
+        untimed_limit_ms=profile.untimed_limit_ms,
+    )
+
+
+def still_wanted(run: Run, ladder: Ladder) -> bool:
+    """A long block of warm turns is cut short once it has decided its tier."""
+    return run.stage != STAGE_CONFIRM or (bool(ladder.needs) and ladder.tier == run.tier_tokens)
+
+
+def _steps(ladder: Ladder, earlier: list[pb.Sample]) -> list[Step]:
+    wanted = {need.step.kind: need.step for need in ladder.needs}
+    cold, warm = wanted.get(pb.TURN_KIND_COLD), wanted.get(pb.TURN_KIND_WARM)
+    if not cold and not warm:
+        return [ladder.needs[0].step]
+    # Opening the model empties the cache, so it is done only where the cache is of no use anyway.
+    steps = [Step(kind=pb.TURN_KIND_LOAD, count=1)] if cold or not earlier else []
+    if cold:
+        steps.append(Step(kind=cold.kind, count=1, evidence_before=cold.evidence_before))
+    if warm:
+        # The warm turns are spread between the cold ones, and so over time and over cache states.
+        count = min(_LONGEST_BLOCK, math.ceil(warm.count / (cold.count if cold else 1)))
+        steps.append(Step(kind=warm.kind, count=count, evidence_before=warm.evidence_before))
+        if not any(turn.kind == pb.TURN_KIND_NEW_SESSION for turn in earlier):
+            steps.append(Step(kind=pb.TURN_KIND_NEW_SESSION, count=1))
+    return steps
+
+
+def _cutoff(budget: Budget) -> Budget:
+    return Budget(first_output_ms=budget.first_output_ms * _CUTOFF, turn_ms=budget.turn_ms * _CUTOFF)

@@ -1,0 +1,1 @@
+"""The gRPC services. They check requests and pass them on."""

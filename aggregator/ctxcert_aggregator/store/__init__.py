@@ -1,0 +1,1 @@
+"""Everything that the aggregator remembers. No SQL leaves this package."""
