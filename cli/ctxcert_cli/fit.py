@@ -24,12 +24,8 @@ _KV_PRECISIONS = ["f32", "f16", "bf16", "fp8", "q8_0", "q5_1", "q5_0", "q4_1", "
 
 @click.command()
 @click.argument("model", type=click.Path(path_type=Path))
-@click.option(
-    "--device", metavar="NAME", help="A catalogue device, such as 'RTX 4090' or 'M4 Max 128GB'; or cpu."
-)
-@click.option(
-    "--count", type=click.IntRange(1, 1024), metavar="N", help="Split the layers over N such devices."
-)
+@click.option("--device", metavar="NAME", help="A catalogue device, such as 'RTX 4090' or 'M4 Max 128GB'; or cpu.")
+@click.option("--count", type=click.IntRange(1, 1024), metavar="N", help="Split the layers over N such devices.")
 @click.option(
     "--kv-precision",
     type=click.Choice(_KV_PRECISIONS, case_sensitive=False),
@@ -150,10 +146,7 @@ def _table(rows: list[dict[str, Any]]) -> list[str]:
         lines.append(
             line(
                 format_tokens(row["tokens"]),
-                *(
-                    format_bytes(row[key]) if row[key] else "unknown"
-                    for key in ("kv_bytes", "required_bytes")
-                ),
+                *(format_bytes(row[key]) if row[key] else "unknown" for key in ("kv_bytes", "required_bytes")),
                 {True: "yes", False: "no", None: "unknown"}[row["fits"]],
                 "unknown" if speed is None else f"{speed:.1f} tok/s",
                 "longer than the model was trained for" if row["over_trained"] else "",
@@ -174,9 +167,7 @@ def _notes(cell: Cell, *, has_weights: bool) -> list[str]:
         notes.append("ctxcert does not know this model's cache layout, so the KV figures are a guess.")
     rate = cell.facts.get("memory_bandwidth_gb_s")
     if rate and rate.source == FACT_SOURCE_MEASURED:
-        notes.append(
-            "The bandwidth is a short measurement, not a rating, so an engine may beat these speeds."
-        )
+        notes.append("The bandwidth is a short measurement, not a rating, so an engine may beat these speeds.")
     if "unified" in (text_of(cell.facts, "memory_type") or ""):
         notes.append("This memory is shared with the system, which lets the GPU have only part of it.")
     return notes

@@ -7,9 +7,12 @@ import click
 
 from ctxcert import __version__
 from ctxcert.errors import ExpectedError
+from ctxcert_cli.certify import certify
+from ctxcert_cli.fit import fit
+from ctxcert_cli.hardware import hardware
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(commands=[certify, hardware, fit], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="ctxcert")
 def cli() -> None:
     """Find out how much context this machine really serves with a model: fast enough and correctly."""

@@ -36,9 +36,7 @@ L40S = card("NVIDIA L40S", 46068, 9001, 384, CurrPcieLinkWidth=8, Virtualization
 A100 = card("NVIDIA A100-SXM4-80GB", 81920, 1593, 5120, **nvlinks(12, 2))
 H100 = card("NVIDIA H100 80GB HBM3", 81559, 2619, 5120, 5, **nvlinks(18, 255))
 H200 = card("NVIDIA H200", 143771, 3201, 6016, 5)
-GB200 = card(
-    "NVIDIA GB200", 189471, 3996, 7936, 5, GpuMaxPcieLinkGeneration=6, C2cModeInfoV=1, **nvlinks(18, 2)
-)
+GB200 = card("NVIDIA GB200", 189471, 3996, 7936, 5, GpuMaxPcieLinkGeneration=6, C2cModeInfoV=1, **nvlinks(18, 2))
 GB10 = card("NVIDIA GB10", 0, 8533, 256, 1, 1, MemoryInfo=NOT_SUPPORTED)
 
 # Profile, GPU instance and MiB.

@@ -49,9 +49,7 @@ def test_unequal_gpus_are_both_named_and_the_smaller_gives_the_figures(machine):
 
 
 def test_the_model_may_be_held_by_a_child(machine):
-    with subprocess.Popen(
-        [sys.executable, "-c", "import sys; sys.stdin.read()"], stdin=subprocess.PIPE
-    ) as child:
+    with subprocess.Popen([sys.executable, "-c", "import sys; sys.stdin.read()"], stdin=subprocess.PIPE) as child:
         machine.nvidia(r.L40S, Compute=f"{child.pid} {7 * GIB}")
         machine.process(os.getpid())
 

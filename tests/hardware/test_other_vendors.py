@@ -83,9 +83,7 @@ def test_another_user_s_rocm_process_shows_in_kfd(machine):
     machine.process(nodes=None)
     assert machine.describe().facts == {}
 
-    machine.write(
-        "sys/class/kfd/kfd/topology/nodes/1", gpu_id=4242, properties="location_id 3072\ndomain 0\n"
-    )
+    machine.write("sys/class/kfd/kfd/topology/nodes/1", gpu_id=4242, properties="location_id 3072\ndomain 0\n")
     machine.write(f"sys/class/kfd/kfd/proc/{BACKEND}", vram_4242=7 * GIB)
 
     assert values(machine.describe().facts)["accelerator_model"] == "AMD Instinct MI210"

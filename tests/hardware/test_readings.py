@@ -24,9 +24,7 @@ def cell_on(machine, card=None, **changes):
         machine.nvidia(card, **{"Compute": LOADED} | changes)
         machine.process(nodes=["/dev/nvidia0"])
     report = machine.describe()
-    return Cell(
-        facts=report.facts, devices=report.devices, shape=ModelShape(weights_bytes=6e9, unread_bytes=0)
-    )
+    return Cell(facts=report.facts, devices=report.devices, shape=ModelShape(weights_bytes=6e9, unread_bytes=0))
 
 
 def turn(machine, cell, meanwhile=lambda: None, **answers):
@@ -40,9 +38,7 @@ def turn(machine, cell, meanwhile=lambda: None, **answers):
 def test_a_healthy_turn_confirms_the_device_and_raises_nothing(machine):
     cell = cell_on(machine, r.RTX_3060, UncorrectedErrors=2)
 
-    sample = turn(
-        machine, cell, UtilizationRates=95, CurrPcieLinkGeneration=4, ProcessUtilization=f"{BACKEND} 95"
-    )
+    sample = turn(machine, cell, UtilizationRates=95, CurrPcieLinkGeneration=4, ProcessUtilization=f"{BACKEND} 95")
 
     assert checks.driver_confirms(cell, sample)
     assert sample.reading.devices[0].pcie_generation == 4

@@ -16,9 +16,7 @@ def test_the_kv_estimate_is_within_5_percent_of_what_llama_cpp_allocates(tokens,
     model = demo_model()
     command = [sys.executable, "-m", "ctxcert_cli.demo.engine", "--model", model, "--verbose"]
     options = ["--ctx-size", str(tokens), "--cache-type-k", keys, "--cache-type-v", values]
-    log = subprocess.run(
-        [*command, *options], input="", capture_output=True, text=True, errors="replace"
-    ).stderr
+    log = subprocess.run([*command, *options], input="", capture_output=True, text=True, errors="replace").stderr
 
     allocated_mib = float(re.findall(r"KV buffer size = +([\d.]+) MiB", log)[-1])
 

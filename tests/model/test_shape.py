@@ -86,9 +86,7 @@ def test_only_what_a_token_needs_is_streamed(tmp_path):
 
 
 def test_a_folder_s_index_decides_which_files_are_the_weights(tmp_path):
-    write_config(
-        tmp_path, MODELS["Qwen3-30B-A3B"][0] | {"quantization_config": {"quant_method": "awq", "bits": 4}}
-    )
+    write_config(tmp_path, MODELS["Qwen3-30B-A3B"][0] | {"quantization_config": {"quant_method": "awq", "bits": 4}})
     write_safetensors(tmp_path / "a.safetensors", {"model.embed_tokens.weight": 10, "lm_head.weight": 20})
     write_safetensors(tmp_path / "b.safetensors", {"model.layers.0.mlp.experts.3.up_proj.weight": 40})
     write_safetensors(tmp_path / "consolidated.safetensors", {"all": 70})

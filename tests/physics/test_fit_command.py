@@ -10,9 +10,7 @@ from tests.model.models import LLAMA, metadata, write_gguf
 
 @pytest.fixture
 def model(tmp_path):
-    return write_gguf(
-        tmp_path / "m.gguf", LLAMA | {"llama.context_length": 65536}, [("output.weight", 5 * 2**30)]
-    )
+    return write_gguf(tmp_path / "m.gguf", LLAMA | {"llama.context_length": 65536}, [("output.weight", 5 * 2**30)])
 
 
 def run(*arguments):
@@ -52,9 +50,7 @@ def test_an_unknown_architecture_is_labelled_a_guess(tmp_path):
     assert "a guess" in run(novel, "--device", "4090")
 
 
-@pytest.mark.parametrize(
-    "options", [["--tiers", "0"], ["--tiers", "4k,"], ["--device", "cpu", "--count", "2"]]
-)
+@pytest.mark.parametrize("options", [["--tiers", "0"], ["--tiers", "4k,"], ["--device", "cpu", "--count", "2"]])
 def test_wrong_options_are_refused(model, options):
     with pytest.raises(ConfigError, match="--"):
         run(model, *options)

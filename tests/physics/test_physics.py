@@ -50,9 +50,7 @@ def test_kv_precisions(text, sizes):
 
 def test_the_backend_s_figures_beat_the_estimate():
     resolved = cell()
-    resolved.capacity.CopyFrom(
-        Capacity(weights_bytes=9, kv_bytes_per_token=2, overhead_bytes=0, usable_bytes=29)
-    )
+    resolved.capacity.CopyFrom(Capacity(weights_bytes=9, kv_bytes_per_token=2, overhead_bytes=0, usable_bytes=29))
 
     assert (memory_need(resolved, 10).resolved, memory_need(cell(), 10).resolved) == (True, False)
     assert [memory_need(resolved, tier).fits for tier in (10, 11)] == [True, False]
@@ -183,13 +181,9 @@ def test_the_resident_set_of_a_cpu_backend_does_not_confirm_a_declared_gpu():
 
 
 def test_a_backend_s_claim_is_checked_even_when_the_weights_are_unknown():
-    sample = Sample(
-        reading=DeviceReading(backend_memory_bytes=169 * 2**20), placement=Placement(accelerator_bytes=7e9)
-    )
+    sample = Sample(reading=DeviceReading(backend_memory_bytes=169 * 2**20), placement=Placement(accelerator_bytes=7e9))
 
-    assert "the backend claims 6.5 GiB" in device_checks.driver_fallback(
-        cell({"weights_bytes": None}), sample
-    )
+    assert "the backend claims 6.5 GiB" in device_checks.driver_fallback(cell({"weights_bytes": None}), sample)
 
 
 @pytest.mark.parametrize(
@@ -208,9 +202,7 @@ def test_a_backend_s_claim_is_checked_even_when_the_weights_are_unknown():
     ],
 )
 def test_hardware_classes(model, memory, mib, rate, expected):
-    device = cell(
-        accelerator_model=model, memory_type=memory, memory_bytes=mib * 2**20, memory_bandwidth_gb_s=rate
-    )
+    device = cell(accelerator_model=model, memory_type=memory, memory_bytes=mib * 2**20, memory_bandwidth_gb_s=rate)
 
     assert hardware_class(device) == expected
 

@@ -51,9 +51,7 @@ def share_of_bound(row):
         speculative="off",
     )
     shape = shape_from_tensors(keys, [Tensor(name, None, size) for name, size in sizes.items()])
-    bound = decode_bound(
-        Cell(facts=facts, shape=shape), int(row["depth_tokens"]) + int(row["generated_tokens"]) // 2
-    )
+    bound = decode_bound(Cell(facts=facts, shape=shape), int(row["depth_tokens"]) + int(row["generated_tokens"]) // 2)
     assert bound.binding
     return float(row["measured_tok_s"]) * bound.ms_per_token / 1000
 

@@ -1,6 +1,8 @@
 """Download and convert the demo model, once."""
 
+import fcntl
 import os
+import sys
 from pathlib import Path
 
 from ctxcert.errors import CannotMeasure
@@ -30,14 +32,21 @@ def demo_model() -> Path:
         return path
     from ctxcert_cli.demo.convert import convert
 
-    partial = path.with_suffix(f".{os.getpid()}.partial")
+    partial = path.with_suffix(".partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            convert(download(), partial)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with path.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not path.exists():
+                convert(download(), partial)
+                partial.replace(path)
     except OSError as error:
         raise CannotMeasure(f"cannot write the demo model to {path}: {error}") from None
     return path
+
+
+if __name__ == "__main__":
+    try:
+        print(demo_model())
+    except CannotMeasure as failure:
+        sys.exit(str(failure))

@@ -1,0 +1,47 @@
+"""`ctxcert certify`: its options, and its exit status."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from ctxcert_cli.options import TOKEN_LIST, TOKENS, default_state_dir
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  ctxcert certify --demo
+  ctxcert certify --url http://127.0.0.1:8080 --profile interactive --require 16k
+
+Exit status: 0 a tier passed, 1 none did, 2 wrong usage or config, 3 could not measure."""
+)
+@click.option("--demo", is_flag=True, help="Download a small model and certify it on a built-in engine.")
+@click.option("--url", metavar="URL", help="The backend's address. By default the usual local ones are tried.")
+@click.option("--backend", metavar="KIND", help="llama-server or openai. By default it is detected.")
+@click.option("--model", metavar="NAME", help="The model, when the backend has several.")
+@click.option("--contenox", metavar="PATH", help="The contenox program. By default it is looked for on PATH.")
+@click.option("--raw", is_flag=True, help="Leave contenox out. The record can then only be provisional.")
+@click.option("--policy", type=FILE, help="A TOML file of profiles.")
+@click.option("--profile", metavar="NAME", help="interactive, agentic (the default), background, or the policy's.")
+@click.option("--tiers", type=TOKEN_LIST, help="The ladder, such as 4k,8k,16k, instead of the profile's.")
+@click.option("--level", type=click.Choice(["quick", "full"]), help="quick only screens. [default: full]")
+@click.option("--require", type=TOKENS, help="Exit with 0 only if at least this tier passed.")
+@click.option("--fact", "facts", multiple=True, metavar="NAME=VALUE", help="Declare a fact that cannot be read.")
+@click.option("--catalogue", type=FILE, help="A TOML file that adds to or corrects the device catalogue.")
+@click.option("--fresh", is_flag=True, help="Measure everything again, ignoring stored samples.")
+@click.option(
+    "--state-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=default_state_dir,
+    help="Where samples and records are kept. [default: ~/.local/state/ctxcert]",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the record as JSON, and nothing else, on stdout.")
+def certify(**options: object) -> None:
+    """Measure one model on this machine, and say how much context it really serves."""
+    from ctxcert_cli.local import certify_here
+    from ctxcert_cli.request import Options
+
+    sys.exit(certify_here(Options(**options)))  # type: ignore[arg-type]

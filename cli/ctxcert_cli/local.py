@@ -1,0 +1,127 @@
+"""One machine as a fleet of one: an aggregator and an agent, over real gRPC on a private socket."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+
+import click
+import grpc
+import structlog
+
+from ctxcert.errors import CannotMeasure
+from ctxcert.messages import to_json
+from ctxcert.v1.control_service_pb2 import CertifyRequest, Progress
+from ctxcert.v1.control_service_pb2_grpc import ControlServiceStub
+from ctxcert.v1.policy_pb2 import LEVEL_FULL, LEVEL_QUICK
+from ctxcert.v1.record_pb2 import VERDICT_FAIL, VERDICT_PASS, Record
+from ctxcert_agent import daemon
+from ctxcert_agent.config import AgentConfig, Target
+from ctxcert_agent.discovery import find_backend
+from ctxcert_aggregator import server
+from ctxcert_cli.demo.setup import demo_target
+from ctxcert_cli.progress import Display
+from ctxcert_cli.request import Options, profile_for, target_for
+from ctxcert_cli.tables import print_record
+
+
+def certify_here(options: Options) -> int:
+    structlog.configure(
+        wrapper_class=structlog.make_filtering_bound_logger("error"),
+        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+    )
+    quick = options.level == "quick" or (options.level is None and options.demo)
+    request = CertifyRequest(
+        node=socket.gethostname(),
+        profile=profile_for(options),
+        level=LEVEL_QUICK if quick else LEVEL_FULL,
+        fresh=options.fresh,
+    )
+    target = target_for(options)
+    with Display(request) as display:
+        result = asyncio.run(_until_signalled(_certify(options, target, request, display)))
+    if isinstance(result, signal.Signals):
+        click.echo(f"Stopped. The {display.samples_taken} samples taken are kept in {options.state_dir}.", err=True)
+        return 128 + result
+    if options.as_json:
+        click.echo(to_json(result))
+        click.echo(result.summary, err=True)
+    else:
+        print_record(result)
+    return exit_status(result, options.require or 1)
+
+
+def exit_status(record: Record, required: int) -> int:
+    if max(record.certified_context, record.provisional_context) >= required:
+        return 0
+    stopped = next((tier for tier in record.tiers if tier.verdict != VERDICT_PASS), None)
+    below = max((tier.tokens for tier in record.tiers if stopped and tier.tokens < stopped.tokens), default=0)
+    return 1 if stopped and stopped.verdict == VERDICT_FAIL and below < required else 3
+
+
+async def _until_signalled(work: Coroutine[None, None, Record]) -> Record | signal.Signals:
+    """A second signal changes nothing, so that the clean-up which ends the children is never cut short."""
+    task, received = asyncio.create_task(work), list[signal.Signals]()
+
+    def stop(number: signal.Signals) -> None:
+        if not received:
+            received.append(number)
+            task.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup is respected
+            asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    await asyncio.wait([task])
+    return received[0] if received and task.cancelled() else task.result()
+
+
+async def _certify(options: Options, target: Target, request: CertifyRequest, display: Display) -> Record:
+    async with contextlib.AsyncExitStack() as stack:
+        if options.demo:
+            target = await stack.enter_async_context(demo_target(target, request.profile, display.say))
+        elif not target.url:
+            target = await find_backend(target)
+            display.say(f"Found {target.backend} at {target.url}.")
+        return await certify(target, request, options.state_dir, display.show)
+
+
+async def certify(
+    target: Target, request: CertifyRequest, state_dir: Path, on_progress: Callable[[Progress], None]
+) -> Record:
+    with tempfile.TemporaryDirectory(prefix="ctxcert-") as private:
+        path = Path(private) / "socket"
+        address = f"unix:{path}"
+        agent = AgentConfig(node=request.node, aggregator=address, state_dir=state_dir, targets=[target])
+        aggregator = server.AggregatorConfig(socket=path, state_dir=state_dir)
+        tasks: list[asyncio.Task[Record | None]] = [asyncio.create_task(server.run(aggregator))]
+        try:
+            while not path.exists() and not tasks[0].done():
+                await asyncio.sleep(0.005)
+            if not tasks[0].done():
+                tasks.append(asyncio.create_task(daemon.run(agent)))
+                tasks.append(asyncio.create_task(_follow(address, request, on_progress)))
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            result = next(task for task in tasks if task.done()).result()
+        finally:
+            for task in reversed(tasks):  # the agent's children end before the store closes
+                task.cancel()
+                await asyncio.gather(task, return_exceptions=True)
+    if not isinstance(result, Record):
+        raise CannotMeasure("the agent stopped before the record was issued")
+    return result
+
+
+async def _follow(address: str, request: CertifyRequest, on_progress: Callable[[Progress], None]) -> Record | None:
+    try:
+        async with grpc.aio.insecure_channel(address) as channel:
+            async for progress in ControlServiceStub(channel).Certify(request, wait_for_ready=True):
+                on_progress(progress)
+                if progress.HasField("record"):
+                    return progress.record
+    except grpc.aio.AioRpcError as error:
+        raise CannotMeasure(error.details()) from None
+    return None
