@@ -1,10 +1,9 @@
 """What a worker is told: the aggregator's run, and what only the agent's own config may name."""
 
-import json
+import base64
+import pickle
 from dataclasses import dataclass
 from pathlib import Path
-
-from google.protobuf import json_format
 
 from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.run_pb2 import Run
@@ -13,6 +12,8 @@ from ctxcert_agent.config import Target
 
 @dataclass(frozen=True)
 class Assignment:
+    """It is pickled, since it only ever goes down a pipe from the agent to its own child."""
+
     run: Run
     cell: Cell
     target: Target
@@ -21,24 +22,9 @@ class Assignment:
     scratch: Path
 
     def to_line(self) -> bytes:
-        fields = [
-            json_format.MessageToDict(self.run),
-            json_format.MessageToDict(self.cell),
-            self.target.model_dump_json(),
-            self.pids,
-            str(self.cache_dir),
-            str(self.scratch),
-        ]
-        return json.dumps(fields).encode() + b"\n"
+        return base64.b64encode(pickle.dumps(self)) + b"\n"
 
     @staticmethod
     def from_line(line: bytes) -> "Assignment":
-        run, cell, target, pids, cache_dir, scratch = json.loads(line)
-        return Assignment(
-            json_format.ParseDict(run, Run()),
-            json_format.ParseDict(cell, Cell()),
-            Target.model_validate_json(target),
-            pids,
-            Path(cache_dir),
-            Path(scratch),
-        )
+        assignment: Assignment = pickle.loads(base64.b64decode(line))
+        return assignment

@@ -1,6 +1,7 @@
 """Finding a backend when the operator names none."""
 
 import os
+from dataclasses import replace
 
 from ctxcert.errors import CannotMeasure, ConfigError
 from ctxcert_agent.backends.registry import BACKENDS, detect, server_root
@@ -18,14 +19,14 @@ async def find_backend(target: Target) -> Target:
     """Never a guess between two: a certification takes long, and would be of the wrong one."""
     found, tried = [], []
     for url in _addresses(target.backend):
-        candidate = target.model_copy(update={"url": url})
+        candidate = replace(target, url=url)
         try:
             kind = await detect(candidate)
         except Failure as failure:
             tried.append(str(failure))
             continue
         if target.backend in (None, kind):
-            found.append(candidate.model_copy(update={"backend": kind}))
+            found.append(replace(candidate, backend=kind))
         else:
             tried.append(f"{url} is {kind}")
     if len(found) > 1:

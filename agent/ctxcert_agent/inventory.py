@@ -1,7 +1,7 @@
 """Turning a target into a cell: facts from the backend, its files, the host and the operator."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ctxcert import facts as fact_table
@@ -63,7 +63,7 @@ async def find_cell(target: Target, cache_dir: Path) -> Found:
         cell.facts[name].CopyFrom(fact)
     cell.unknown_facts.extend(name for name, spec in FACTS.items() if spec.declarable and name not in facts)
     cell.id = fact_table.cell_id(cell)
-    settled = target.model_copy(update={"backend": backend.name, "model": backend.model})
+    settled = replace(target, backend=backend.name, model=backend.model)
     return Found(cell, settled, description.process.pids if description.process else [])
 
 

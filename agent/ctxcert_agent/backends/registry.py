@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator
+from dataclasses import replace
 
 from yarl import URL
 
@@ -41,7 +42,7 @@ async def connect(target: Target) -> AsyncIterator[Backend]:
 
 async def detect(target: Target) -> str:
     for name in BACKENDS:
-        async with connect(target.model_copy(update={"backend": name})) as backend:
+        async with connect(replace(target, backend=name)) as backend:
             if await backend.recognise():
                 return name
     raise Failure(ERROR_KIND_PROTOCOL, f"{target.url} answers, but not as any of: {', '.join(BACKENDS)}")

@@ -77,10 +77,11 @@ def _confirm(evidence: Evidence, ladder: Ladder, can_measure: bool) -> Ladder:
             continue
         rules = {climb: _confirming_rule(evidence, screened.tokens, climb) for climb in here}
         rung = _assess(evidence, screened.tokens, screened.rules | rules)
-        if needs := _needs(evidence, rung):
-            if can_measure:
-                return replace(ladder, needs=needs, tier=rung.tokens, stage=run_pb2.STAGE_CONFIRM)
-            continue  # it stays what it is: screened
+        if can_measure and (needs := _needs(evidence, rung)):
+            return replace(ladder, needs=needs, tier=rung.tokens, stage=run_pb2.STAGE_CONFIRM)
+        if not can_measure:  # what could not be confirmed stays what it is: screened
+            reached = {climb: rule for climb, rule in rules.items() if rung.confirmed(climb)}
+            rung = _assess(evidence, screened.tokens, screened.rules | reached)
         ladder.rungs[index] = rung
         unconfirmed = [climb for climb in unconfirmed if not rung.confirmed(climb)]
     return ladder

@@ -10,6 +10,7 @@ import tempfile
 import time
 from asyncio.subprocess import PIPE
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -44,13 +45,12 @@ async def demo_target(target: Target, profile: Profile, say: Callable[[str], Non
         *("--ctx-size", str(min(profile.tiers[-1], _TRAINED_TOKENS)), "--threads", str(threads)),
     ) as url:
         version = f"xllamacpp {importlib.metadata.version('xllamacpp')}"  # the engine does not know its own
-        yield target.model_copy(
-            update={
-                "url": url,
-                "backend": "llama-server",
-                "load_ms": (time.monotonic() - started) * 1000,
-                "facts": {"backend_version": version} | target.facts,
-            }
+        yield replace(
+            target,
+            url=url,
+            backend="llama-server",
+            load_ms=(time.monotonic() - started) * 1000,
+            facts={"backend_version": version} | target.facts,
         )
 
 

@@ -1,0 +1,47 @@
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support.command import ctxcert, write_policy
+from tests.support.scripted import Scripted
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def scripted():
+    """Starts scripted backends, and stops them after the test."""
+    servers = []
+
+    def start(**script):
+        servers.append(Scripted(**script))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.die()
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    program = tmp_path_factory.mktemp("bin") / "contenox"
+    source = Path(__file__).parent / "support" / "stand_in_contenox.py"
+    program.write_text(f'#!/bin/sh\n[ "$1" = config ] || exec "{sys.executable}" -S "{source}" "$@"\n')
+    program.chmod(0o755)
+    return program
+
+
+@pytest.fixture
+def certify(tmp_path):
+    """Runs `ctxcert certify --json` on a URL: raw and quick, unless the arguments say otherwise."""
+
+    def run(url, *arguments, policy=None, env=None, json=True):
+        arguments = [str(argument) for argument in arguments]
+        defaults = ["--level", "quick", *["--raw"] * ("--contenox" not in arguments), *["--json"] * json]
+        files = ["--policy", write_policy(tmp_path, policy), "--state-dir", tmp_path / "state"]
+        return ctxcert("certify", *(["--url", url] if url else []), *files, *defaults, *arguments, env=env)
+
+    return run

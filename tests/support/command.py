@@ -1,0 +1,99 @@
+"""Running `ctxcert` as a user does."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+CTXCERT = str(Path(sys.executable).with_name("ctxcert"))
+
+# The smallest workload, with budgets that a busy test machine does not miss.
+BASE_POLICY = {
+    "tiers": [1024],
+    "output_tokens": 16,
+    "suffix_tokens": 48,
+    "history_turns": 2,
+    "decode_ms_per_token": 2000,
+    "cold.first_output_ms": 60_000,
+    "cold.turn_ms": 90_000,
+    "warm.first_output_ms": 30_000,
+    "warm.turn_ms": 60_000,
+    "quality.floor": 0,
+    "quality.keep": 0,
+}
+WITH_QUALITY = {"quality.floor": 0.6, "quality.keep": 0.85}
+# What an operator would declare for a backend whose process cannot be read.
+DECLARED = [
+    f"--fact={fact}"
+    for fact in [
+        "device_kind=cpu",
+        "accelerator_model=Test",
+        "accelerator_count=1",
+        "memory_bytes=17179869184",
+        "memory_bandwidth_gb_s=50",
+        "interconnect=none",
+        "driver_version=1",
+        "kv_precision=f16",
+        "model_family=llama",
+        "quantization=Q8_0",
+        "model_digest=sha256:00",
+    ]
+]
+
+
+def write_policy(folder, changes=None):
+    path = Path(folder) / "policy.toml"
+    lines = [f"{key} = {json.dumps(value)}" for key, value in (BASE_POLICY | (changes or {})).items()]
+    path.write_text("\n".join(["[profiles.test]", *lines]))
+    return path
+
+
+@dataclass
+class Result:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def record(self):
+        assert self.stdout, self.stderr
+        return json.loads(self.stdout)
+
+    def tier(self, tokens=1024):
+        return next(tier for tier in self.record["tiers"] if tier["tokens"] == tokens)
+
+    def said(self, gate, tokens=1024):
+        return " ".join(each["sentence"] for each in self.tier(tokens)["gates"] if each["gate"] == gate)
+
+
+def environment(**extra):
+    """No test may find a real backend on this machine by default."""
+    return os.environ | {"CTXCERT_SEARCH": ""} | extra
+
+
+def ctxcert(*arguments, env=None, timeout=280):
+    done = subprocess.run(
+        [CTXCERT, *map(str, arguments)], capture_output=True, text=True, env=environment(**env or {}), timeout=timeout
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    return Result(done.returncode, done.stdout, done.stderr)
+
+
+def wait_until(condition, limit_s=60):
+    deadline = time.monotonic() + limit_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return value
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

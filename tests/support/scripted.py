@@ -1,0 +1,253 @@
+"""A backend with known behaviour: a tokenizer, a prefix cache, a model that can read, and faults on request.
+
+It speaks the dialects of llama-server, vLLM, Ollama and a bare OpenAI-compatible server, on loopback.
+"""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@dataclass
+class Turn:
+    messages: list
+    cap: int
+    number: int  # among the server's chat requests
+    prompt: list = field(default_factory=list)
+    reused: int = 0
+
+    @property
+    def is_timed(self):
+        return "Explain every" in self.messages[-1]["content"]
+
+
+@dataclass
+class Script:
+    dialect: str = "llama-server"
+    models: tuple = ("scripted",)
+    window: int = 4096
+    slots: int = 1
+    weights_bytes: int = 100_000_000
+    accelerator_share: float = 0
+    build: str = "b1"
+    letters_per_token: int = 4
+    template_tokens: int = 4
+    cache: str = "last"  # off, last, every (prefix ever seen), no_history, or stale (keyed on the first line)
+    usage: str = "full"  # full, no_details or none
+    prefill_ms_per_token: float = 0
+    decode_ms: float = 1
+    stop_after: int | None = None
+    thinks_for: int = 0  # tokens
+    reads: Callable = lambda system, depth, steps: True
+    cuts_to: int | None = None  # a longer prompt loses its start, without an error
+    busy: bool = False
+    api_key: str | None = None
+    model_path: str = "/nonexistent/scripted.gguf"
+    # Called for each chat request. Gives None, seconds to wait, or one of the faults in Handler.fault.
+    on_turn: Callable = lambda turn: None
+
+
+class Scripted(ThreadingHTTPServer):
+    def __init__(self, **script):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.script = Script(**script)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.turns = []
+        self.cached = []
+        self.first_seen = {}
+        self.loaded = False
+        self.closing = threading.Event()
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def die(self):
+        if not self.closing.is_set():
+            self.closing.set()
+            self.shutdown()
+            self.socket.close()
+
+    def handle_error(self, request, client_address):
+        pass  # clients hang up on late turns
+
+    def tokenize(self, text):
+        return re.findall(rf"[A-Za-z]{{1,{self.script.letters_per_token}}}|\s+|.", text, re.S)
+
+    def render(self, messages):
+        return "§" * self.script.template_tokens + "".join(f"<{m['role'][0]}>{m['content']}<>" for m in messages)
+
+    def reuse(self, turn):
+        cache = self.script.cache
+        if cache == "off" or (cache == "no_history" and len(turn.messages) > 2 and turn.prompt not in self.cached):
+            return 0
+        longest = max((len(os.path.commonprefix([old, turn.prompt])) for old in self.cached), default=0)
+        return min(longest, len(turn.prompt) - 1)
+
+    def answer(self, turn, system):
+        asked = re.search(r"value of (\w+)\?", turn.messages[-1]["content"])
+        if not asked:
+            return ["."] * (self.script.stop_after or turn.cap + 1) if turn.is_timed else ["OK"]
+        if self.script.cache == "stale":
+            system = self.first_seen.setdefault((system[:20], len(system)), system)
+        name, steps = asked[1], 0
+        while found := re.search(rf"^{name} = (\w+)$", system, re.M):
+            name, steps = found[1], steps + 1
+            if name.isdigit():
+                return list(name) if self.script.reads(system, found.start() / len(system), steps) else ["dunno"]
+        return ["dunno"]
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *args):
+        pass
+
+    def do_GET(self):
+        self.route(None)
+
+    def do_POST(self):
+        self.route(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+
+    def route(self, body):
+        script = self.server.script
+        given = self.headers.get("Authorization")
+        if script.api_key and given != f"Bearer {script.api_key}":
+            return self.reply({"error": {"message": f"bad key in {given}"}}, 401)
+        if script.dialect == "html":
+            return self.reply("<!DOCTYPE html><html><body>Welcome</body></html>")
+        if self.path == "/v1/chat/completions" or (self.path == "/api/chat" and script.dialect == "ollama"):
+            return self.chat(body)
+        answer = self.routes(body).get(self.path)
+        return self.reply(answer()) if answer else self.reply({"error": {"message": "not found"}}, 404)
+
+    def routes(self, body):
+        server, script = self.server, self.server.script
+        entry = {
+            "llama-server": {"meta": {"size": script.weights_bytes, "n_ctx_train": 131072}},
+            "vllm": {"owned_by": "vllm", "max_model_len": script.window, "root": script.model_path},
+        }.get(script.dialect, {})
+        routes = {"/v1/models": lambda: {"data": [{"id": name} | entry for name in script.models]}}
+        if script.dialect == "llama-server":
+            routes["/props"] = lambda: {
+                "default_generation_settings": {"n_ctx": script.window},
+                "total_slots": script.slots,
+                "build_info": script.build,
+                "chat_template": "scripted",
+                "model_path": script.model_path,
+            }
+            routes["/slots"] = lambda: [{"is_processing": script.busy, "speculative": False}]
+            routes["/apply-template"] = lambda: {"prompt": server.render(body["messages"])}
+            routes["/tokenize"] = lambda: {"tokens": [0] * len(server.tokenize(body["content"]))}
+        if script.dialect == "vllm":
+            routes["/version"] = lambda: {"version": script.build}
+            routes["/tokenize"] = lambda: {"count": len(server.tokenize(server.render(body["messages"])))}
+            routes["/metrics"] = lambda: f'vllm:num_requests_running{{model_name="scripted"}} {script.busy:d}.0\n'
+        if script.dialect == "ollama":
+            size = script.weights_bytes
+            running = {"name": script.models[0], "context_length": script.window, "size": size}
+            running["size_vram"] = int(size * script.accelerator_share)
+            routes["/api/version"] = lambda: {"version": script.build}
+            routes["/api/tags"] = lambda: {"models": [{"name": name, "size": size} for name in script.models]}
+            routes["/api/ps"] = lambda: {"models": [running] if server.loaded else []}
+            routes["/api/show"] = lambda: {
+                "modelfile": f"FROM /nonexistent/blobs/sha256-{'ab' * 32}\n",
+                "template": "scripted",
+                "details": {"family": "llama", "quantization_level": "Q8_0"},
+                "model_info": {"general.architecture": "llama", "llama.context_length": 131072},
+            }
+        return routes
+
+    def reply(self, body, status=200):
+        data = (body if isinstance(body, str) else json.dumps(body)).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def chat(self, body):
+        server, script = self.server, self.server.script
+        native = self.path == "/api/chat"
+        if native and not body.get("messages"):
+            server.loaded = body.get("keep_alive") != 0
+            return self.reply({"done": True, "done_reason": "load" if server.loaded else "unload"})
+        server.loaded = True
+        cap = body["options"]["num_predict"] if native else body["max_tokens"]
+        turn = Turn(body["messages"], cap, len(server.turns))
+        server.turns.append(turn)
+        turn.prompt = server.tokenize(server.render(turn.messages))
+        system = turn.messages[0]["content"]
+        if script.cuts_to and len(turn.prompt) > script.cuts_to:
+            turn.prompt = turn.prompt[-script.cuts_to :]
+            system = "".join(turn.prompt)
+        if len(turn.prompt) > script.window:
+            error = {"type": "exceed_context_size_error", "message": "the request exceeds the context size"}
+            return self.reply({"error": error | {"n_prompt_tokens": len(turn.prompt)}}, 400)
+        turn.reused = server.reuse(turn)
+        fault = script.on_turn(turn)
+        if fault in self.REFUSALS:
+            return self.reply(*self.REFUSALS[fault])
+        wait_s = 60 if fault == "hang" else fault if isinstance(fault, int | float) else 0
+        server.closing.wait(wait_s + (len(turn.prompt) - turn.reused) * script.prefill_ms_per_token / 1000)
+        wanted = [("thinking", "hmm ")] * script.thinks_for + [("content", t) for t in server.answer(turn, system)]
+        pieces = wanted[: min(cap, script.window - len(turn.prompt))]
+        said = server.tokenize("<a>" + "".join(text for kind, text in pieces if kind == "content"))
+        server.cached = [*(server.cached if script.cache == "every" else []), turn.prompt + said]
+        reason = "length" if len(pieces) < len(wanted) else "stop"
+        return self.stream(turn, pieces, reason, fault, native)
+
+    REFUSALS = {  # noqa: RUF012
+        "html": ("<html><body>Sign in</body></html>", 200),
+        "overflow": ({"error": {"message": "this exceeds the maximum context length"}}, 400),
+        "out_of_memory": ({"error": {"message": "CUDA error: out of memory"}}, 500),
+        "busy": ({"error": {"message": "no slot is free"}}, 503),
+    }
+
+    def stream(self, turn, pieces, reason, fault, native):
+        script = self.server.script
+        self.send_response(200)
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+
+        def send(event):
+            text = event if isinstance(event, str) else json.dumps(event)
+            data = (f"{text}\n" if native else f"data: {text}\n\n").encode()
+            self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
+
+        if not native:
+            send({"choices": [{"delta": {"role": "assistant", "content": None}}], "usage": None})
+        for index, (kind, text) in enumerate(pieces):
+            if index == 3 and fault in ("error", "close", "die"):
+                return self.fault(fault, send)
+            delta = {"reasoning_content" if kind == "thinking" else kind: text}
+            send({"message": {kind: text}, "done": False} if native else {"choices": [{"delta": delta}], "usage": None})
+            time.sleep(script.decode_ms / 1000)
+        if native:
+            counts = {"prompt_eval_count": len(turn.prompt), "eval_count": len(pieces)}
+            send({"message": {"content": ""}, "done": True, "done_reason": reason} | counts)
+        else:
+            send({"choices": [{"delta": {}, "finish_reason": reason}]})
+            details = {"cached_tokens": turn.reused} if script.usage == "full" else None
+            usage = {"prompt_tokens": len(turn.prompt), "completion_tokens": len(pieces)}
+            if script.usage != "none":
+                send({"choices": [], "usage": usage | {"prompt_tokens_details": details}})
+            send("[DONE]")
+        return self.wfile.write(b"0\r\n\r\n")
+
+    def fault(self, fault, send):
+        if fault == "error":
+            send({"error": {"message": "the allocator is poisoned"}})
+            send("[DONE]")
+            self.wfile.write(b"0\r\n\r\n")
+            return
+        if fault == "die":
+            self.server.die()
+        self.close_connection = True
+        with contextlib.suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
