@@ -12,11 +12,12 @@ from ctxcert.v1.cell_pb2 import Cell
 from ctxcert_agent.backends.base import Description
 from ctxcert_agent.backends.registry import connect
 from ctxcert_agent.cache import weights_digest
-from ctxcert_agent.callers.chain import chain_digest
-from ctxcert_agent.callers.contenox import read_version
+from ctxcert_agent.callers.chain import Chain
+from ctxcert_agent.callers.generations import generation_of, read_version
 from ctxcert_agent.config import Target
-from ctxcert_agent.hardware.inventory import describe_for
+from ctxcert_agent.host_facts import host_report
 from ctxcert_agent.model.files import read_model
+from ctxcert_agent.workload.own_code import read_code
 from ctxcert_agent.workload.probes import probe_digest
 
 _HARDWARE_FACTS = [
@@ -42,28 +43,29 @@ class Found:
 async def find_cell(target: Target, cache_dir: Path) -> Found:
     async with connect(target) as backend:
         description = await backend.describe()
+        host = await asyncio.to_thread(host_report, description, target, cache_dir)
+        if target.may_load and description.process and description.loaded is False and not host.facts:
+            await backend.load()
+            description = await backend.describe()
+            host = await asyncio.to_thread(host_report, description, target, cache_dir)
     cell = Cell(
         result_class=cell_pb2.RESULT_CLASS_RAW_BACKEND_CONTROL,
         capacity=description.capacity,
         shape=description.shape,
         backend_instance=description.instance or (description.process.instance if description.process else ""),
-        notes=description.notes,
+        devices=host.devices,
+        notes=[*description.notes, *host.notes],
     )
     facts = description.facts | known(fact_pb2.FACT_SOURCE_BACKEND, backend=backend.name)
-    facts |= known(fact_pb2.FACT_SOURCE_DERIVED, probe_digest=probe_digest())
-    if target.contenox:
-        cell.result_class = cell_pb2.RESULT_CLASS_CONTENOX_PRODUCT_PATH
-        facts |= known(fact_pb2.FACT_SOURCE_BACKEND, contenox_version=await read_version(target.contenox))
-        facts |= known(fact_pb2.FACT_SOURCE_DERIVED, chain_digest=chain_digest())
+    facts |= host.facts | await _route_facts(cell, target, backend.name)
     facts |= await asyncio.to_thread(_model_facts, cell, description, cache_dir)
-    facts |= await asyncio.to_thread(_host_facts, cell, description, target, cache_dir)
     facts = known(fact_pb2.FACT_SOURCE_DERIVED, offload=_offload(cell, facts, description)) | facts
     _add_declared(cell, facts, {name: fact_table.declare(name, text) for name, text in target.facts.items()})
     for name, fact in facts.items():
         cell.facts[name].CopyFrom(fact)
     cell.unknown_facts.extend(name for name, spec in FACTS.items() if spec.declarable and name not in facts)
     cell.id = fact_table.cell_id(cell)
-    settled = replace(target, backend=backend.name, model=backend.model)
+    settled = replace(target, backend=backend.name, model=backend.model, may_load=False)
     return Found(cell, settled, description.process.pids if description.process else [])
 
 
@@ -82,17 +84,20 @@ def _model_facts(cell: Cell, description: Description, cache_dir: Path) -> Facts
         return {}
 
 
-def _host_facts(cell: Cell, description: Description, target: Target, cache_dir: Path) -> Facts:
-    if description.process is None:
-        cell.notes.append(
-            "The backend's process was not found on this host (it may be remote, in a container or another "
-            "user's), so this host's hardware is not taken for its own."
-        )
-        return {}
-    host = describe_for(description.process.pids, catalogue_file=target.catalogue, cache_dir=cache_dir)
-    cell.devices.extend(host.devices)
-    cell.notes.extend(host.notes)
-    return host.facts
+async def _route_facts(cell: Cell, target: Target, backend: str) -> Facts:
+    """The operator's chain and code are named by digest. None of their text enters a cell."""
+    code = await asyncio.to_thread(read_code, target.context_dir) if target.context_dir else None
+    facts = known(
+        fact_pb2.FACT_SOURCE_DERIVED, probe_digest=probe_digest(), context_digest=code and fact_table.digest(code)
+    )
+    if target.contenox is None:
+        return facts
+    version = await read_version(target.contenox)
+    if version != (tried_as := generation_of(version, backend).version):
+        cell.notes.append(f"ctxcert has not been run against contenox {version}; it is driven as {tried_as} is.")
+    cell.result_class = cell_pb2.RESULT_CLASS_CONTENOX_PRODUCT_PATH
+    facts |= known(fact_pb2.FACT_SOURCE_BACKEND, contenox_version=version)
+    return facts | known(fact_pb2.FACT_SOURCE_DERIVED, chain_digest=Chain(target.chain).digest)
 
 
 def _offload(cell: Cell, facts: Facts, description: Description) -> str | None:

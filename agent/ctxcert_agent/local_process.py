@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import os
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -30,9 +31,17 @@ class LocalProcess:
                 value = attached if equals else following
         return value
 
-    def runs(self, *programs: str) -> bool:
-        """Whether the program, or the script or module of an interpreter, is one of these."""
-        return any(Path(word).name.startswith(programs) for word in self.argv[:3])
+    def runs(self, program: str) -> bool:
+        return _runs(self.argv, program)
+
+    def own_program(self) -> Path | None:
+        """Its executable, if the process is our own user's and the file has not been replaced since."""
+        with contextlib.suppress(psutil.Error, OSError):
+            process = psutil.Process(self.pids[0])
+            path = Path(process.exe())
+            if process.uids().effective == os.geteuid() and path.stat().st_ctime <= process.create_time() + 2:
+                return path
+        return None
 
     def file(self, name: str) -> Path | None:
         """A path that the process named, if it exists here."""
@@ -46,15 +55,43 @@ class LocalProcess:
         return None
 
 
-def find_listener(host: str, port: int) -> LocalProcess | None:
-    """None when the address is another machine's, or the process is not ours to see."""
+def find_listener(host: str, port: int, program: str) -> LocalProcess | None:
+    """None when the address is another machine's, or the process cannot be told."""
     addresses = _own_addresses(host)
-    if not addresses:
-        return None
-    for pid, listening in _listeners(port):
+    for pid, listening in _listeners(port) if addresses else ():
         if listening in addresses or listening in ("0.0.0.0", "::"):
-            return read_process(pid)
+            return read_process(pid) if pid else _only_server_of(_socket_owners(port), program)
     return None
+
+
+def _socket_owners(port: int) -> set[int]:
+    """Linux hides which of another user's processes has a socket, but not whose it is."""
+    owners = set()
+    for table in ("tcp", "tcp6"):
+        with contextlib.suppress(OSError):
+            rows = [line.split() for line in Path("/proc/net", table).read_text().splitlines()[1:]]
+            owners |= {int(row[7]) for row in rows if row[1].endswith(f":{port:04X}") and row[3] == "0A"}
+    return owners
+
+
+def _only_server_of(users: set[int], program: str) -> LocalProcess | None:
+    theirs = [
+        process
+        for process in psutil.process_iter(["uids", "cmdline"])
+        if process.info["uids"]
+        and process.info["uids"].effective in users
+        and _runs(process.info["cmdline"] or [], program)
+    ]
+    found = [process for candidate in theirs if (process := read_process(candidate.pid))]
+    children = {pid for process in found for pid in process.pids[1:]}
+    servers = [process for process in found if process.pids[0] not in children]
+    return servers[0] if len(servers) == 1 else None
+
+
+def _runs(argv: Sequence[str], program: str) -> bool:
+    """Whether that is the program, or an interpreter's script or module."""
+    words = argv[:3] if argv and Path(argv[0]).name.lower().startswith("python") else argv[:1]
+    return any(Path(word).name.startswith(program) for word in words)
 
 
 def read_process(pid: int) -> LocalProcess | None:
@@ -89,7 +126,7 @@ def _own_addresses(host: str) -> set[str]:
     return {address for address in resolved if address in ours or ipaddress.ip_address(address).is_loopback}
 
 
-def _listeners(port: int) -> Sequence[tuple[int, str]]:
+def _listeners(port: int) -> Sequence[tuple[int | None, str]]:
     try:
         sockets = [(c.pid, c.laddr, c.status) for c in psutil.net_connections("tcp")]
     except psutil.AccessDenied:  # macOS lists the whole machine's sockets only for root
@@ -100,5 +137,5 @@ def _listeners(port: int) -> Sequence[tuple[int, str]]:
     return [
         (pid, address.ip)
         for pid, address, status in sockets
-        if pid and address and status == psutil.CONN_LISTEN and address.port == port
+        if address and status == psutil.CONN_LISTEN and address.port == port
     ]

@@ -1,5 +1,6 @@
 """One exchange with a backend, in the same terms whichever protocol carried it."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, TypedDict
@@ -38,6 +39,20 @@ class Reply:
         for name, value in figures.items():
             if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 2**32:
                 setattr(self.figures, name, int(value) if name.endswith("_tokens") else value)
+
+
+def with_thinking_marked(outputs: list[Output]) -> list[Output]:
+    """Some servers leave the reasoning in the text, between <think> tags."""
+    text = "".join(output.text for output in outputs)
+    if not text.lstrip().startswith("<think>"):
+        return outputs
+    closed = re.search(r"</think>\s*", text)
+    left, marked = closed.end() if closed else len(text), []
+    for output in outputs:
+        thought, answer = output.text[:left], output.text[left:]
+        marked += [Output(output.at, part, thinking) for part, thinking in ((thought, True), (answer, False)) if part]
+        left -= len(thought)
+    return marked
 
 
 def answer_of(outputs: list[Output]) -> str:

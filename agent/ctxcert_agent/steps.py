@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from ctxcert.messages import label
+from ctxcert.tiers import thought
 from ctxcert.units import format_ms
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.policy_pb2 import Budget
@@ -71,7 +72,7 @@ class Steps:
 
     async def _load(self, step: Step) -> None:
         await self._open(Text("", 0))
-        sample = pb.Sample(kind=pb.TURN_KIND_LOAD, load_ms=self._backend.target.load_ms)
+        sample = pb.Sample(kind=pb.TURN_KIND_LOAD, load_ms=self._backend.load_ms)
         limit_ms = min(self._backend.load_limit_ms, self._run.untimed_limit_ms)
         await self._untimed(sample, self._prompts.priming, limit_ms)
         self._renew_nonce()
@@ -102,7 +103,7 @@ class Steps:
         prompts, turns = self._prompts, self._run.workload.history_turns
         for _ in range(step.count):
             await self._prime(prompts.history)
-            past = 0
+            past = asked = 0  # tokens of the conversation so far, and the part of them that is not answers
             for position in range(1, turns + 1):
                 # Answers may be shorter than planned, so the last suffix takes up what is left of the tier.
                 left = prompts.prompt_tokens - prompts.frame_tokens - prompts.history.tokens - past
@@ -111,7 +112,13 @@ class Steps:
                 turn = await self._turn(sample, suffix, self._run.warm_cutoff, past)
                 if turn.sample.ending == pb.ENDING_CANCELLED:
                     break
-                past += suffix.tokens + turn.answer_tokens + prompts.turn_frame_tokens
+                answer = turn.answer_tokens
+                if position > 1 and thought(sample) and sample.prompt_tokens:
+                    # Templates differ in whether they keep past reasoning, so go by what this one did.
+                    past += sample.prompt_tokens - sample.sent_tokens
+                    answer = max(0, past - asked) // (position - 1)
+                asked += suffix.tokens + prompts.turn_frame_tokens
+                past += suffix.tokens + prompts.turn_frame_tokens + answer
 
     async def _probe(self, step: Step) -> None:
         document = self._prompts.documents[step.document]
@@ -194,10 +201,10 @@ class Steps:
                 caller=self._caller.kind,
                 nonce=self._nonce,
                 fresh_nonce=self._nonce_is_fresh,
-                stable_tokens=self._body.tokens,
+                stable_tokens=prompts.added_tokens + self._body.tokens,
                 sent_tokens=prompts.frame_tokens + self._body.tokens + past_tokens + text.tokens,
                 new_tokens=text.tokens,
-                template_tokens=prompts.frame_tokens,
+                template_tokens=prompts.template_tokens,
                 output_cap_tokens=run.workload.output_tokens,
                 tokens_estimated=prompts.estimated,
             )

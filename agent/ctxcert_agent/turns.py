@@ -5,13 +5,14 @@ import contextlib
 import time
 from dataclasses import dataclass
 
+from ctxcert.messages import measured
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.policy_pb2 import Budget
 from ctxcert_agent.backends.base import Backend
 from ctxcert_agent.callers.base import Caller
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.hardware.readings import Monitor
-from ctxcert_agent.reply import Output, Reply, answer_of, ms_per_token
+from ctxcert_agent.reply import Output, Reply, answer_of, ms_per_token, with_thinking_marked
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ async def take_turn(
     """`planned` says what the turn is, and comes back filled in."""
     sample, seen, failure = planned, list[Output](), None
     caller.exchanges()  # whatever start-up asked of the backend is no part of this turn
+    was_loaded, planned_load_ms = await backend.is_loaded(), measured(sample, "load_ms")
     monitor.begin()
     sample.started_at.GetCurrentTime()
     started = time.monotonic()
@@ -50,7 +52,15 @@ async def take_turn(
     exchanges = caller.exchanges()
     reply = _reply_to_this_turn(exchanges, sample.nonce)
     if reply:
+        with contextlib.suppress(Failure):
+            await backend.settle(reply)
         _add_wire(sample, reply)
+        if reply.outputs:  # what a chain's earlier calls showed the user is not this answer
+            seen = [output for output in seen if output.at >= reply.outputs[0].at]
+    if was_loaded:  # backends report a load time even for a model that was resident
+        sample.ClearField("load_ms")
+        sample.MergeFrom(pb.Sample(load_ms=planned_load_ms))
+    seen = with_thinking_marked(seen)
     _add_caller(sample, started, seen)
     # The backend's own error comes first: contenox hides some, and repeats a failed request once.
     failure = next((exchange.failure for exchange in exchanges if exchange.failure), failure)
@@ -87,10 +97,8 @@ def _add_wire(sample: pb.Sample, reply: Reply) -> None:
         sample.decode_ms = (outputs[-1].at - outputs[0].at) * 1000
     if (per_token := ms_per_token(outputs, sample.completion_tokens)) is not None:
         sample.decode_ms_per_token = per_token
-    text = answer_of(outputs)
-    thinking_inline = "<think>" in text and "</think>" not in text
-    thinking_apart = any(output.thinking for output in outputs) and not text.strip()
-    sample.ended_while_thinking = thinking_inline or thinking_apart
+    outputs = with_thinking_marked(outputs)
+    sample.ended_while_thinking = outputs[0].thinking and not answer_of(outputs).strip()
 
 
 def _add_caller(sample: pb.Sample, started: float, seen: list[Output]) -> None:
@@ -107,7 +115,9 @@ async def _add_aftermath(sample: pb.Sample, backend: Backend) -> None:
     with contextlib.suppress(Failure):
         sample.MergeFrom(await backend.observe())
         if await backend.is_busy():
-            sample.disturbance = "the backend was serving another client"
+            await asyncio.sleep(0.25)  # its status may lag behind our own turn
+            if await backend.is_busy():
+                sample.disturbance = "the backend was serving another client"
 
 
 def _answer_tokens(sample: pb.Sample, reply: Reply | None) -> int:

@@ -15,6 +15,8 @@ from collections.abc import Callable
 
 from google.protobuf import json_format
 
+from ctxcert.errors import ConfigError
+from ctxcert.facts import text_of
 from ctxcert.tiers import RESERVE_TOKENS
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.agent_service_pb2 import AgentMessage
@@ -22,43 +24,69 @@ from ctxcert.v1.run_pb2 import RunEnd
 from ctxcert_agent.assignment import Assignment
 from ctxcert_agent.backends.registry import connect
 from ctxcert_agent.cache import Cache
+from ctxcert_agent.callers.chain import Chain
 from ctxcert_agent.callers.registry import callers_for
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.hardware.readings import Monitor
+from ctxcert_agent.privacy import api_key, without_key, without_quotes
 from ctxcert_agent.steps import Steps, busy_limit_ms, wait_until_idle
 from ctxcert_agent.workload import code
+from ctxcert_agent.workload.own_code import read_code
 from ctxcert_agent.workload.prompts import Prompts
 from ctxcert_agent.workload.ruler import Ruler
 
 _TIMED = {pb.TURN_KIND_COLD, pb.TURN_KIND_WARM, pb.TURN_KIND_HISTORY, pb.TURN_KIND_NEW_SESSION}
 
 
-async def measure(assignment: Assignment, emit: Callable[[pb.Sample], None]) -> None:
-    run = assignment.run
+async def measure(assignment: Assignment, chain: Chain, own_code: str, emit: Callable[[pb.Sample], None]) -> None:
+    run, cell = assignment.run, assignment.cell
     async with connect(assignment.target) as backend:
         await wait_until_idle(backend, busy_limit_ms(run))
         window = await backend.begin(run.tier_tokens)
-        async with callers_for(backend, assignment.scratch) as callers:
+        ruler = Ruler(backend, Cache(assignment.cache_dir / f"counts-{cell.id}.jsonl"), run.untimed_limit_ms)
+        version = text_of(cell.facts, "contenox_version")
+        async with callers_for(backend, version, chain, assignment.scratch, ruler.tokens) as callers:
             prompts = Prompts(
-                Ruler(
-                    backend,
-                    Cache(assignment.cache_dir / f"counts-{assignment.cell.id}.jsonl"),
-                    run.untimed_limit_ms,
-                ),
+                ruler,
                 run.workload,
                 seed=f"{run.workload.seed} {'short' if run.short_context else run.tier_tokens}",
                 window=window if window and 0 < run.tier_tokens - window <= RESERVE_TOKENS else run.tier_tokens,
-                source=code.functions(str(run.workload.seed)),
+                source=itertools.chain([own_code], code.functions(str(run.workload.seed))),
             )
-            documents = {step.document for step in run.steps}
             timed = any(step.kind in _TIMED for step in run.steps)
-            await prompts.size(callers.added_text, documents, timed)
+            await prompts.size(callers.added_tokens, {step.document for step in run.steps}, timed)
             await backend.release()
             gc.freeze()  # no long collection in the middle of a turn
-            with Monitor(assignment.pids, assignment.cell.devices) as monitor:
+            with Monitor(assignment.pids, cell.devices) as monitor:
                 steps = Steps(run, backend, callers.all, prompts, monitor, emit)
                 for step in run.steps:
                     await steps.take(step)
+
+
+async def carry_out(assignment: Assignment) -> pb.Error | None:
+    target, indexes = assignment.target, itertools.count()
+    try:
+        key, chain = api_key(target), Chain(target.chain)
+        own_code = read_code(target.context_dir) if target.context_dir else ""
+    except ConfigError as error:
+        return Failure(pb.ERROR_KIND_SETUP, str(error)).as_error()
+
+    def discreet(error: pb.Error) -> pb.Error:
+        error.message = without_quotes(without_key(error.message, key), chain.text + own_code)
+        return error
+
+    def emit(taken: pb.Sample) -> None:
+        message = AgentMessage(sample=taken)
+        message.sample.run_id, message.sample.index = assignment.run.id, next(indexes)
+        if taken.HasField("error"):
+            discreet(message.sample.error)
+        _send(message)
+
+    try:
+        await measure(assignment, chain, own_code, emit)
+    except Failure as failure:
+        return discreet(failure.as_error())
+    return None
 
 
 async def _serve() -> None:
@@ -69,23 +97,12 @@ async def _serve() -> None:
     if not line:
         return
     assignment = Assignment.from_line(line)
-    indexes = itertools.count()
-
-    def emit(sample: pb.Sample) -> None:
-        sample.run_id, sample.index = assignment.run.id, next(indexes)
-        _send(AgentMessage(sample=sample))
-
-    work = asyncio.create_task(measure(assignment, emit))
+    work = asyncio.create_task(carry_out(assignment))
     parent = asyncio.create_task(stdin.read())
     parent.add_done_callback(lambda _: work.cancel())
     loop.add_signal_handler(signal.SIGTERM, work.cancel)
-    end = RunEnd(run_id=assignment.run.id)
-    try:
-        with contextlib.suppress(asyncio.CancelledError):
-            await work
-    except Failure as failure:
-        end.error.CopyFrom(failure.as_error())
-    _send(AgentMessage(run_end=end))
+    await asyncio.wait([work])
+    _send(AgentMessage(run_end=RunEnd(run_id=assignment.run.id, error=None if work.cancelled() else work.result())))
 
 
 def _send(message: AgentMessage) -> None:

@@ -19,11 +19,19 @@ Examples:
 Exit status: 0 a tier passed, 1 none did, 2 wrong usage or config, 3 could not measure."""
 )
 @click.option("--demo", is_flag=True, help="Download a small model and certify it on a built-in engine.")
-@click.option("--url", metavar="URL", help="The backend's address. By default the usual local ones are tried.")
-@click.option("--backend", metavar="KIND", help="llama-server or openai. By default it is detected.")
+@click.option("--url", metavar="URL", help="The backend's address, or modeld's lease. By default the usual are tried.")
+@click.option("--backend", metavar="KIND", help="modeld, llama-server, ollama, vllm or openai. [default: detected]")
 @click.option("--model", metavar="NAME", help="The model, when the backend has several.")
 @click.option("--contenox", metavar="PATH", help="The contenox program. By default it is looked for on PATH.")
 @click.option("--raw", is_flag=True, help="Leave contenox out. The record can then only be provisional.")
+@click.option("--api-key-env", metavar="NAME", help="The environment variable that holds the backend's API key.")
+@click.option("--api-key-file", type=FILE, help="The file that holds the backend's API key.")
+@click.option("--chain", type=FILE, help="Your own contenox chain, instead of the built-in one.")
+@click.option(
+    "--context-dir",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Your own code as the stable context, instead of generated code.",
+)
 @click.option("--policy", type=FILE, help="A TOML file of profiles.")
 @click.option("--profile", metavar="NAME", help="interactive, agentic (the default), background, or the policy's.")
 @click.option("--tiers", type=TOKEN_LIST, help="The ladder, such as 4k,8k,16k, instead of the profile's.")

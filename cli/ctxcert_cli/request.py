@@ -23,6 +23,10 @@ class Options:
     model: str | None
     contenox: str | None
     raw: bool
+    api_key_env: str | None
+    api_key_file: Path | None
+    chain: Path | None
+    context_dir: Path | None
     policy: Path | None
     profile: str | None
     tiers: list[int] | None
@@ -35,7 +39,14 @@ class Options:
     as_json: bool
 
 
-_CONFLICTS = (("demo", "url"), ("demo", "backend"), ("demo", "model"), ("raw", "contenox"))
+_CONFLICTS = (
+    ("demo", "url"),
+    ("demo", "backend"),
+    ("demo", "model"),
+    ("raw", "contenox"),
+    ("raw", "chain"),
+    ("api_key_env", "api_key_file"),
+)
 
 
 def profile_for(options: Options) -> Profile:
@@ -57,7 +68,7 @@ def target_for(options: Options) -> Target:
     """Its URL is empty when the backend is still to be found or started."""
     for one, other in _CONFLICTS:
         if getattr(options, one) and getattr(options, other):
-            raise ConfigError(f"--{one} and --{other} cannot be used together")
+            raise ConfigError(f"--{one} and --{other} cannot be used together".replace("_", "-"))
     if options.backend and options.backend not in BACKENDS:
         raise ConfigError(f"--backend must be one of {', '.join(BACKENDS)}, not {options.backend!r}")
     return Target(
@@ -67,6 +78,11 @@ def target_for(options: Options) -> Target:
         facts=_declared(options.facts),
         catalogue=options.catalogue,
         contenox=_contenox(options),
+        api_key_env=options.api_key_env,
+        api_key_file=options.api_key_file,
+        chain=options.chain,
+        context_dir=options.context_dir,
+        may_load=True,
     )
 
 
@@ -88,7 +104,7 @@ def _contenox(options: Options) -> Path | None:
         return Path(found).absolute()
     if options.contenox:
         raise ConfigError(f"--contenox: {options.contenox} is not a program that can be run")
-    if options.demo:
+    if options.demo and not options.chain:
         return None
     raise CannotMeasure(
         "contenox is not on PATH. Pass --contenox PATH, or --raw to measure the backend directly, "

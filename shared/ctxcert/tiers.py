@@ -1,5 +1,7 @@
 """What it means to fill a tier. The agent aims for it and the judge checks it."""
 
+from ctxcert.v1.sample_pb2 import Sample
+
 # contenox keeps this much of a window back for itself, which is no clamp.
 RESERVE_TOKENS = 64
 
@@ -7,3 +9,8 @@ RESERVE_TOKENS = 64
 def tolerance_tokens(tier_tokens: int) -> int:
     """How far prompt plus output cap may fall short of the tier."""
     return max(128, tier_tokens // 100)
+
+
+def thought(sample: Sample) -> bool:
+    """Whether the model reasoned. How much of that stays in the next prompt cannot be known beforehand."""
+    return sample.ended_while_thinking or sample.first_answer_ms > sample.first_output_ms

@@ -85,7 +85,7 @@ class Scripted(ThreadingHTTPServer):
         cache = self.script.cache
         if cache == "off" or (cache == "no_history" and len(turn.messages) > 2 and turn.prompt not in self.cached):
             return 0
-        longest = max((len(os.path.commonprefix([old, turn.prompt])) for old in self.cached), default=0)
+        longest = max((len(os.path.commonprefix([old, turn.prompt])) for old in self.cached), default=0)  # noqa: RUF071
         return min(longest, len(turn.prompt) - 1)
 
     def answer(self, turn, system):

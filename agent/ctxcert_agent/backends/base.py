@@ -29,6 +29,7 @@ class Description:
     process: LocalProcess | None = None
     gpu_layer_limit: int | None = None
     keeps_part_on_cpu: bool = False  # by a setting other than that limit
+    loaded: bool | None = None  # None for a backend that holds its model for as long as it runs
     instance: str = ""  # when the backend names its own
     notes: list[str] = field(default_factory=list)
 
@@ -46,16 +47,22 @@ class Backend(ABC):
     name: ClassVar[str]
     usual_port: ClassVar[int | None] = None
     counts_for_free: ClassVar[bool] = False  # otherwise a count is a turn, and empties the cache
+    has_one_slot: ClassVar[bool] = False  # so a run locks its users out
     load_limit_ms: ClassVar[float] = 600_000
 
     def __init__(self, target: Target) -> None:
         self.target = target
         self.model = target.model or ""
+        self.load_ms = target.load_ms  # of the latest load that happened outside a measured turn
 
     @classmethod
     def usual_url(cls) -> str | None:
         """Where to look for it on this host."""
         return f"http://127.0.0.1:{cls.usual_port}" if cls.usual_port else None
+
+    @classmethod
+    def takes(cls, url: str) -> bool:
+        return url.startswith(("http://", "https://"))
 
     @property
     @abstractmethod
@@ -64,6 +71,10 @@ class Backend(ABC):
     @abstractmethod
     async def recognise(self) -> bool:
         """Whether the program at the address is of this kind."""
+
+    @abstractmethod
+    async def models(self) -> list[str]:
+        """The names that it serves. No model is loaded."""
 
     @abstractmethod
     async def describe(self) -> Description:
@@ -96,6 +107,19 @@ class Backend(ABC):
 
     async def release(self) -> None:  # noqa: B027
         """Let go of whatever counts and raw turns hold, so that another caller can be served."""
+
+    async def load(self) -> None:  # noqa: B027
+        """Open the model, on a backend that does so on demand."""
+
+    async def settle(self, reply: Reply) -> None:  # noqa: B027
+        """Put right what a reply's own figures leave open, before anything else is sent."""
+
+    async def is_loaded(self) -> bool:
+        return True
+
+    async def has_user(self) -> bool:
+        """Whether a run now would get in someone's way. Asked between runs."""
+        return await self.is_busy()
 
     async def is_busy(self) -> bool:
         """Whether it is known to be working for someone, asked between our turns."""

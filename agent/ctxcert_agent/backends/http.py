@@ -15,6 +15,7 @@ from ctxcert_agent.backends.http_wire import ChatStream, HttpDecoder, http_failu
 from ctxcert_agent.config import Target
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.local_process import LocalProcess, find_listener
+from ctxcert_agent.privacy import api_key, without_key
 from ctxcert_agent.reply import Message, OnOutput, Reply
 from ctxcert_agent.tap import Decoder, Endpoint
 
@@ -29,7 +30,9 @@ class HttpBackend(Backend):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self.url = URL(target.url)
+        self._key = api_key(target)
         self._session = aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
             # llama-server sometimes drops a connection that is reused right after a stream.
             connector=aiohttp.TCPConnector(force_close=True),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_LIMIT_S),
@@ -45,8 +48,8 @@ class HttpBackend(Backend):
     def through(self, tap_address: str) -> str:
         return f"http://{tap_address}{self.url.path.rstrip('/')}"
 
-    def listener(self) -> LocalProcess | None:
-        return find_listener(self.endpoint.host, self.endpoint.port)
+    def listener(self, program: str) -> LocalProcess | None:
+        return find_listener(self.endpoint.host, self.endpoint.port, program)
 
     def new_decoder(self) -> Decoder:
         return HttpDecoder(self.stream_type)
@@ -54,7 +57,7 @@ class HttpBackend(Backend):
     async def close(self) -> None:
         await self._session.close()
 
-    async def ask(self, path: str, body: object = None, limit_s: float = _ANSWER_LIMIT_S) -> Any:
+    async def fetch(self, path: str, body: object = None, limit_s: float = _ANSWER_LIMIT_S) -> tuple[int, str]:
         """GET, or POST when there is a body."""
         url = self.target.url + path
         try:
@@ -72,14 +75,18 @@ class HttpBackend(Backend):
                         raise Failure(pb.ERROR_KIND_PROTOCOL, f"the answer from {url} does not end")
         except (aiohttp.ClientError, TimeoutError) as error:
             raise _connection_failure(url, error, limit_s) from None
-        text = data.decode(errors="replace")
-        if response.status != 200 or text.lstrip().startswith("<"):
-            failure = http_failure(response.status, text)
-            raise Failure(failure.kind, f"{url}: {failure}")
+        return response.status, data.decode(errors="replace")
+
+    async def ask(self, path: str, body: object = None, limit_s: float = _ANSWER_LIMIT_S) -> Any:
+        url = self.target.url + path
+        status, text = await self.fetch(path, body, limit_s)
+        if status != 200 or text.lstrip().startswith("<"):
+            failure = http_failure(status, text)
+            raise Failure(failure.kind, without_key(f"{url}: {failure}", self._key))
         try:
             return json.loads(text)
         except ValueError:
-            raise Failure(pb.ERROR_KIND_PROTOCOL, f"{url} did not answer with JSON: {text[:80]}") from None
+            raise Failure(pb.ERROR_KIND_PROTOCOL, f"{url} did not answer with JSON") from None
 
     async def ask_if_offered(self, path: str, body: object = None) -> Any:
         """None when the server does not have that route."""
@@ -117,4 +124,5 @@ def _connection_failure(url: str, error: Exception, limit_s: float) -> Failure:
         return Failure(pb.ERROR_KIND_UNREACHABLE, f"cannot connect to {url}: {cause}")
     if isinstance(error, aiohttp.ClientResponseError):
         return Failure(pb.ERROR_KIND_PROTOCOL, f"{url} does not speak HTTP/1.1")
-    return Failure(pb.ERROR_KIND_UNREACHABLE, f"{url} closed the connection without an answer")
+    # An HTTP/2 server does that to an HTTP/1.1 request.
+    return Failure(pb.ERROR_KIND_PROTOCOL, f"{url} closed the connection without an answer")

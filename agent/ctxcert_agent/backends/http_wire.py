@@ -27,6 +27,9 @@ def http_failure(status: int, body: str) -> Failure:
         return Failure(kind, f"the server answered with an HTML page (HTTP {status}), not a backend's API")
     parsed = parse(body)
     said = str(dig(parsed, "error", "message") or dig(parsed, "error") or dig(parsed, "message") or body)
+    if status in (401, 403):
+        advice = "give its key with --api-key-env or --api-key-file"
+        return Failure(pb.ERROR_KIND_SETUP, f"the backend refused access: {said} (HTTP {status}); {advice}")
     if status in (429, 503):
         kind = pb.ERROR_KIND_BUSY
     elif _OUT_OF_MEMORY.search(said):

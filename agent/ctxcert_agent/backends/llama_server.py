@@ -8,7 +8,7 @@ from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.cell_pb2 import Capacity
 from ctxcert.v1.fact_pb2 import FACT_SOURCE_BACKEND, FACT_SOURCE_PROCESS
 from ctxcert_agent.backends.base import Description
-from ctxcert_agent.backends.loose_json import dig, number_at, text_at
+from ctxcert_agent.backends.loose_json import dig, list_at, number_at, text_at
 from ctxcert_agent.backends.openai import OpenAI
 from ctxcert_agent.backends.settings import kv_precision, settings_of
 from ctxcert_agent.failure import Failure
@@ -43,7 +43,7 @@ class LlamaServer(OpenAI):
             speculative={True: "on", False: "off"}.get(dig(slots, 0, "speculative")),
         )
         description = Description(facts, Capacity(weights_bytes=number_at(entry, "meta", "size")))
-        process, model_path = self.listener(), text_at(props, "model_path")
+        process, model_path = self.listener("llama-server"), text_at(props, "model_path")
         # A tunnel or proxy listens here too, but it was not started with a model.
         if process and model_path and _opens_a_model(process):
             description.process = process
@@ -74,8 +74,7 @@ class LlamaServer(OpenAI):
             raise
 
     async def _slots(self) -> list[Any]:
-        slots = await self.ask_if_offered("/slots")
-        return slots if isinstance(slots, list) else []
+        return list_at(await self.ask_if_offered("/slots"))
 
 
 def _window(props: Any) -> float | None:

@@ -26,6 +26,11 @@ def text_at(value: Any, *path: str | int) -> str | None:
     return found if isinstance(found, str) else None
 
 
+def list_at(value: Any, *path: str | int) -> list[Any]:
+    found = dig(value, *path)
+    return found if isinstance(found, list) else []
+
+
 def number_at(value: Any, *path: str | int) -> float | None:
     found = dig(value, *path)
     return found if isinstance(found, int | float) and not isinstance(found, bool) and 0 <= found < 2**63 else None

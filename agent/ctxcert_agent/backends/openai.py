@@ -9,7 +9,7 @@ from ctxcert.v1.fact_pb2 import FACT_SOURCE_BACKEND
 from ctxcert_agent.backends.base import Description, Route
 from ctxcert_agent.backends.http import HttpBackend
 from ctxcert_agent.backends.http_wire import ChatStream
-from ctxcert_agent.backends.loose_json import dig
+from ctxcert_agent.backends.loose_json import dig, list_at, text_at
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.reply import Message
 
@@ -56,12 +56,16 @@ class OpenAI(HttpBackend):
     async def recognise(self) -> bool:
         return isinstance(dig(await self.ask("/v1/models"), "data"), list)
 
+    async def models(self) -> list[str]:
+        return list(await self._entries())
+
     async def model_entry(self) -> Any:
-        listed = dig(await self.ask("/v1/models"), "data")
-        if not isinstance(listed, list):
-            raise Failure(pb.ERROR_KIND_PROTOCOL, f"{self.target.url}/v1/models holds no list of models")
-        entries = {dig(entry, "id"): entry for entry in listed if isinstance(dig(entry, "id"), str)}
+        entries = await self._entries()
         return entries[self.choose_model(list(entries))]
+
+    async def _entries(self) -> dict[str, Any]:
+        listed = list_at(await self.ask("/v1/models"), "data")
+        return {name: entry for entry in listed if (name := text_at(entry, "id"))}
 
     async def describe(self) -> Description:
         await self.model_entry()

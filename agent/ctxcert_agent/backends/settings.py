@@ -6,8 +6,10 @@ from ctxcert.facts import digest
 from ctxcert_agent.local_process import LocalProcess
 
 # Where it listens and what it logs change neither speed nor answers; the model is named by its digest.
-_IRRELEVANT = re.compile(r"host|port|origins|m|model|models|a|alias|v|lv|verbos.*|log-.*|ssl-.*|(no-)?(web)?ui")
-_SECRET = re.compile(r"key|secret|password|(^|-)token$|^hft$")
+_IRRELEVANT = re.compile(
+    r"host|port|listen|origins|data-root|models-dir|backend-dir|keep-alive|no-cloud|debug|m|model|models|a|alias|v|lv|verbos.*|log-.*|ssl-.*|(no-)?(web)?ui"
+)
+_SECRET = re.compile(r"key|secret|password|auth|(^|-)token$|^hft$")
 _PLAIN = re.compile(r"[\w.,:=+-]{0,32}")
 
 

@@ -1,33 +1,86 @@
-"""The contenox chain that carries a turn."""
+"""The contenox chain that carries a turn: ours, or the operator's own with the stable context put in."""
 
+import copy
 import json
+from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
+from ctxcert.config import read_text
+from ctxcert.errors import ConfigError
 from ctxcert.facts import digest
+from ctxcert_agent.backends.loose_json import dig
+
+OUR_CHAIN = Path(__file__).with_name("stable-context-chain.json")
+_ANSWERING = "chat_completion"
+# A `tools` task acts by itself, whatever the model says. A measurement must not act.
+_HARMLESS = (_ANSWERING, "route", "execute_tool_calls", "noop", "raise_error")
+_PAD = "# todo\n"
 
 
-def chain_for(stable: str, model: str, output_tokens: int) -> dict[str, Any]:
-    return {
-        "id": "ctxcert",
-        "tasks": [
-            {
-                "id": "answer",
-                "handler": "chat_completion",
-                "system_instruction": stable,  # the stable-context channel
-                "execute_config": {
-                    "model": model,
-                    "provider": "{{var:provider}}",
-                    "temperature": 0,
-                    "max_tokens": output_tokens,
-                    "shift": False,  # true drops input without a word, even the question
-                    "tools": [],
-                    "retry_policy": {"max_attempts": 1},
-                },
-                "transition": {"branches": [{"operator": "default", "when": "", "goto": "end"}]},
-            }
-        ],
-    }
+class Chain:
+    def __init__(self, path: Path | None) -> None:
+        self._chain = _read(path or OUR_CHAIN)
+        self.digest = digest(json.dumps(self._chain, sort_keys=True))
+        if path is None:
+            self._answering(self._chain)[0]["system_instruction"] = ""  # its note to the reader
+
+    @property
+    def text(self) -> str:
+        return " ".join(task.get("system_instruction", "") for task in self._chain["tasks"])
+
+    async def level(self, tokens: Callable[[str], Awaitable[int]]) -> int:
+        """Pad the instructions to one length, so that every route fills the tier. Gives that length."""
+        tasks = self._answering(self._chain)
+        sizes = [await tokens(_spaced(task.get("system_instruction", ""))) for task in tasks]
+        pad_tokens = await tokens(_PAD * 8) / 8 if len(set(sizes)) > 1 else 1
+        for task, size in zip(tasks, sizes, strict=True):
+            padding = _PAD * int((max(sizes) - size) / pad_tokens)
+            task["system_instruction"] = _spaced(task.get("system_instruction", "")) + padding
+        return max(sizes)
+
+    def carrying(self, stable: str, model: str, output_tokens: int) -> dict[str, Any]:
+        """The nonce stays first, then comes the chain's own instruction, then the code."""
+        chain = copy.deepcopy(self._chain)
+        nonce, blank, body = stable.partition("\n\n")
+        for task in chain["tasks"]:
+            if task["handler"] not in ("noop", "raise_error"):
+                config = task["execute_config"] = task.get("execute_config") or {}
+                for key in ("models", "providers"):
+                    config.pop(key, None)
+                config |= {"model": model, "provider": "{{var:provider}}", "tools": [], "pass_clients_tools": False}
+        for task in self._answering(chain):
+            task["system_instruction"] = nonce + blank + task.get("system_instruction", "") + body
+            task["execute_config"] |= {"temperature": 0, "max_tokens": output_tokens}
+        return chain
+
+    @staticmethod
+    def _answering(chain: dict[str, Any]) -> list[dict[str, Any]]:
+        return [task for task in chain["tasks"] if task["handler"] == _ANSWERING]
 
 
-def chain_digest() -> str:
-    return digest(json.dumps(chain_for("", "", 0), sort_keys=True))
+def _spaced(instruction: str) -> str:
+    return instruction.strip() + "\n\n" if instruction.strip() else ""
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        chain = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{path}, line {error.lineno}: this is not valid JSON: {error.msg}") from None
+    tasks = dig(chain, "tasks")
+    if not isinstance(tasks, list) or not any(dig(task, "handler") == _ANSWERING for task in tasks):
+        raise ConfigError(f"{path} is not a chain that answers: it has no task with the handler {_ANSWERING}")
+    for number, task in enumerate(tasks, 1):
+        if dig(task, "handler") not in _HARMLESS:
+            raise ConfigError(
+                f"{path}: task {number} has the handler {dig(task, 'handler')!r}, which could act on this host; "
+                f"a measured chain may use only {', '.join(_HARMLESS)}"
+            )
+        if not isinstance(task.get("system_instruction", ""), str) or not isinstance(
+            task.get("execute_config") or {}, dict
+        ):
+            raise ConfigError(
+                f"{path}: task {number} needs a text as system_instruction and an object as execute_config"
+            )
+    return dict(chain)

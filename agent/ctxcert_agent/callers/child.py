@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import Sequence
 from pathlib import Path
@@ -45,6 +46,11 @@ class Child:
                 await self.stdout.read()
                 await self.process.wait()
         self._drain.cancel()
+
+
+def environment(home: Path) -> dict[str, str]:
+    """Next to nothing is inherited: the operator's keys, proxies and CONTENOX_ settings stay out."""
+    return {"HOME": str(home), "PATH": os.environ.get("PATH", os.defpath), "NO_COLOR": "1"}
 
 
 async def start(argv: Sequence[str | Path], cwd: Path, env: dict[str, str], talk: bool = False) -> Child:

@@ -1,36 +1,43 @@
 """The callers of a target's route."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from ctxcert_agent.backends.base import Backend
 from ctxcert_agent.callers.acp import Acp
 from ctxcert_agent.callers.base import Caller
+from ctxcert_agent.callers.chain import Chain
 from ctxcert_agent.callers.contenox import Contenox
+from ctxcert_agent.callers.generations import generation_of
 from ctxcert_agent.callers.one_shot import OneShot
 from ctxcert_agent.callers.raw import Raw
+from ctxcert_agent.privacy import api_key
 from ctxcert_agent.tap import Tap
 
 
 @dataclass(frozen=True)
 class Callers:
     all: list[Caller]  # the first is the one that is judged; each of them takes a new-session turn
-    added_text: str = ""  # what they put in the system message beside the stable context
+    added_tokens: int = 0  # what they put in the system message beside the stable context
 
 
 @contextlib.asynccontextmanager
-async def callers_for(backend: Backend, scratch: Path) -> AsyncIterator[Callers]:
+async def callers_for(
+    backend: Backend, version: str | None, chain: Chain, scratch: Path, tokens: Callable[[str], Awaitable[int]]
+) -> AsyncIterator[Callers]:
     program = backend.target.contenox
     async with contextlib.AsyncExitStack() as stack:
         if program is None:
             callers = Callers([Raw(backend)])
         else:
+            generation = generation_of(version or "", backend.name)
             tap = await stack.enter_async_context(Tap(backend.endpoint, backend.new_decoder))
-            contenox = Contenox(program, scratch, backend.route(tap.address), backend.model)
-            await contenox.set_up()
-            callers = Callers([Acp(contenox, tap), OneShot(contenox, tap)])
+            contenox = Contenox(program, generation, scratch, backend.route(tap.address), backend.model, chain)
+            await contenox.set_up(api_key(backend.target))
+            added = await chain.level(tokens) + await tokens(generation.appends)
+            callers = Callers([Acp(contenox, tap), OneShot(contenox, tap)], added)
         for caller in callers.all:
             stack.push_async_callback(caller.close)
         yield callers

@@ -4,6 +4,7 @@ A document has twelve constants in six pairs of look-alike names, spread from it
 Each is also given a second name half a document away, for the two-step question.
 """
 
+import itertools
 import json
 import random
 import re
@@ -45,6 +46,7 @@ _ALIASES = [
     "UPPER",
     "LOWER",
 ]
+_DEFINITION = re.compile(rf"\b({'|'.join([*itertools.chain(*_PAIRS), *_ALIASES])})\b[^=]{{0,20}}(=|:|\s\d)")
 _QUESTIONS = {
     PROBE_KIND_LOOKUP: "What is the value of {0.name}? Reply with the number only.",
     PROBE_KIND_TWO_STEP: "What is the numeric value of {0.alias}? Reply with the number only.",
@@ -89,9 +91,12 @@ def passages(facts: list[Planted]) -> list[str]:
 
 def number_in(answer: str) -> int | None:
     """The first four-digit number, so that listing every value earns nothing. `1,234` counts."""
-    answer = re.sub(r"(?s)<think>.*?(</think>|$)", "", answer)
     match = re.search(r"(?<![\d,])([1-9]),?(\d{3})(?!\d)", answer)
     return int(match[1] + match[2]) if match else None
+
+
+def defines_a_probe_name(line: str) -> bool:
+    return bool(_DEFINITION.search(line))
 
 
 def probe_digest() -> str:

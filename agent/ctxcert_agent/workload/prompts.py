@@ -70,9 +70,10 @@ class Prompts:
     def estimated(self) -> bool:
         return self._ruler.estimated
 
-    async def size(self, added_text: str, documents: set[int], timed: bool) -> None:
+    async def size(self, added_tokens: int, documents: set[int], timed: bool) -> None:
         ruler, workload = self._ruler, self._workload
-        self.frame_tokens = await ruler.frame() + await ruler.tokens(added_text)
+        self.template_tokens, self.added_tokens = await ruler.frame(), added_tokens
+        self.frame_tokens = self.template_tokens + added_tokens
         self.priming = Text(PRIMING, await ruler.tokens(PRIMING))
         # The margin covers the token or two by which counts of parts may differ from that of the whole.
         self.prompt_tokens = self._window - workload.output_tokens - max(16, self._window // 256)

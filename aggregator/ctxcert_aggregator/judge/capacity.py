@@ -2,7 +2,7 @@
 
 from ctxcert.facts import number_of, text_of
 from ctxcert.messages import measured
-from ctxcert.tiers import RESERVE_TOKENS, tolerance_tokens
+from ctxcert.tiers import RESERVE_TOKENS, thought, tolerance_tokens
 from ctxcert.units import format_bytes, format_ms, format_tokens
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.sample_pb2 import Sample
@@ -52,11 +52,16 @@ def fallback(evidence: Evidence, tier: int) -> Check | None:
     """None when nothing can show where the model is. The record is then provisional."""
     cell = evidence.cell
     kind, offload = text_of(cell.facts, "device_kind"), text_of(cell.facts, "offload")
-    if kind in ("cpu", "appliance"):
-        return Check("fallback", PASS, f"The cell's device is the {'CPU' if kind == 'cpu' else 'appliance'}.")
     served = [turn for turn in evidence.at(tier) if completed(turn)]
     shares = [share for turn in served if (share := measured(turn.placement, "accelerator_share")) is not None]
     advice = "check the backend's build, its GPU layer setting and the free device memory"
+    if kind == "cpu" and any(shares):
+        sentence = (
+            f"The backend claims {max(shares):.0%} of the model on an accelerator, but the cell's device is the CPU"
+        )
+        return Check("fallback", FAIL, f"{sentence}; restart the backend and look in its log for the device it chose.")
+    if kind in ("cpu", "appliance"):
+        return Check("fallback", PASS, f"The cell's device is the {'CPU' if kind == 'cpu' else 'appliance'}.")
     # Without a named device, a model wholly on the CPU has fallen back from nothing.
     if outside := [share for share in shares if share < 1 and (share > 0 or kind)]:
         return Check("fallback", FAIL, f"Only {min(outside):.0%} of the model is on the accelerator; {advice}.")
@@ -66,8 +71,8 @@ def fallback(evidence: Evidence, tier: int) -> Check | None:
         part = "None" if offload == "none" else "Only part"
         return Check("fallback", FAIL, f"{part} of the model is on the accelerator, and all must be; {advice}.")
     for turn in served:
-        if sentence := device_checks.driver_fallback(cell, turn):
-            return Check("fallback", FAIL, sentence)
+        if by_the_driver := device_checks.driver_fallback(cell, turn):
+            return Check("fallback", FAIL, by_the_driver)
     if served and all(device_checks.driver_confirms(cell, turn) for turn in served):
         return Check("fallback", PASS, "The driver shows the model's weights on the accelerator.")
     if shares or offload == "full":
@@ -109,7 +114,8 @@ def _lost_input(turn: Sample) -> str | None:
         return f"the input overflowed: {turn.error.message}"
     if not completed(turn) or prompt is None:
         return None
-    if sent is not None and prompt < sent - tolerance_tokens(turn.tier_tokens):
+    past_reasoning = max(0, turn.history_turn - 1) * turn.output_cap_tokens * thought(turn)
+    if sent is not None and prompt < sent - past_reasoning - tolerance_tokens(turn.tier_tokens):
         return f"{sent - prompt:.0f} of {sent:.0f} prompt tokens were dropped without an error"
     output = measured(turn, "completion_tokens")
     if turn.ending == pb.ENDING_LENGTH and output is not None and output < FULL_OUTPUT * turn.output_cap_tokens:

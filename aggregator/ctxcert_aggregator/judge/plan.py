@@ -5,7 +5,7 @@ import math
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.policy_pb2 import Budget
 from ctxcert.v1.run_pb2 import STAGE_CONFIRM, Run, Step
-from ctxcert_aggregator.judge.evidence import Evidence
+from ctxcert_aggregator.judge.evidence import FAIL, Evidence
 from ctxcert_aggregator.judge.ladder import Ladder
 from ctxcert_aggregator.judge.quality import short_context_tokens
 
@@ -35,8 +35,11 @@ def next_run(evidence: Evidence, ladder: Ladder) -> Run | None:
 
 
 def still_wanted(run: Run, ladder: Ladder) -> bool:
-    """A long block of warm turns is cut short once it has decided its tier."""
-    return run.stage != STAGE_CONFIRM or (bool(ladder.needs) and ladder.tier == run.tier_tokens)
+    """A run is cut short once its tier has failed, or a long block of warm turns has settled it."""
+    if run.stage == STAGE_CONFIRM:
+        return bool(ladder.needs) and ladder.tier == run.tier_tokens
+    rungs = [rung for rung in ladder.rungs if rung.tokens == run.tier_tokens and not run.short_context]
+    return not any(all(rung.verdict(climb) == FAIL for climb in rung.rules) for rung in rungs)
 
 
 def _steps(ladder: Ladder, earlier: list[pb.Sample]) -> list[Step]:

@@ -35,7 +35,7 @@ def issue_record(evidence: Evidence, node: str, now: datetime) -> Record:
     profile, ladder = evidence.profile, climb_ladder(evidence)
     rungs = {rung.tokens: rung for rung in ladder.rungs}
     confirmed = evidence.level == LEVEL_FULL
-    loads = [turn.load_ms for turn in evidence.samples if turn.HasField("load_ms")]
+    loads = list({turn.load_ms for turn in evidence.samples if turn.HasField("load_ms")})  # one load may be told twice
     record = Record(
         node=node,
         cell=evidence.cell,

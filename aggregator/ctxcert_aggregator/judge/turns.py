@@ -96,6 +96,8 @@ def _thrown_out(sample: Sample) -> str | None:
 
 def _figures(sample: Sample) -> dict[str, float | None]:
     turn, first = measured(sample, "turn_ms"), measured(sample, "first_output_ms")
+    if sample.kind == pb.TURN_KIND_COLD:  # opening the model is part of no budget
+        turn, first = (None if ms is None else max(0, ms - sample.load_ms) for ms in (turn, first))
     timeable = sample.completion_tokens >= _LEAST_TOKENS_TO_TIME
     return {
         "first_output": turn if first is None and sample.ending == pb.ENDING_CANCELLED else first,

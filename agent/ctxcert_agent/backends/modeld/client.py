@@ -1,0 +1,139 @@
+"""Finding modeld and calling it. grpcio cannot, because the server picks its codec by content type."""
+
+import asyncio
+import json
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from grpclib.client import Channel
+from grpclib.const import Cardinality
+from grpclib.encoding.base import CodecBase
+from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
+
+from ctxcert.v1 import sample_pb2 as pb
+from ctxcert_agent.backends.loose_json import parse, text_at
+from ctxcert_agent.backends.modeld.calls import SERVICE, Call, failure_of
+from ctxcert_agent.failure import Failure
+from ctxcert_agent.tap import Endpoint
+
+ANSWER_LIMIT_S = 15
+
+
+def usual_lease() -> Path:
+    return Path(os.environ.get("CONTENOX_DATA_ROOT") or Path.home() / ".contenox").absolute() / "modeld.lease"
+
+
+@dataclass(frozen=True)
+class Address:
+    endpoint: Endpoint
+    instance: str | None = None  # the one that the lease promises
+
+
+def locate(url: str, now: datetime) -> Address:
+    """From `file:///path/to/modeld.lease`, or from a host and port."""
+    parts = urlsplit(url)
+    if parts.scheme != "file":
+        return Address(Endpoint(parts.hostname or "", parts.port or 80))
+    path = Path(unquote(parts.path))
+    try:
+        lease = json.loads(path.read_bytes())
+        expiry = datetime.fromisoformat(lease["renewed_at"]) + timedelta(microseconds=lease["ttl"] / 1000)
+        host, _, port = lease["meta"]["endpoint"].rpartition(":")
+        address = Address(Endpoint(host.strip("[]") or "127.0.0.1", int(port)), lease["instance_id"])
+        expired = expiry < now
+    except OSError as error:
+        raise Failure(pb.ERROR_KIND_UNREACHABLE, f"cannot read modeld's lease {path}: {error.strerror}") from None
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+        raise Failure(pb.ERROR_KIND_PROTOCOL, f"{path} is not a modeld lease") from None
+    if expired:
+        raise Failure(pb.ERROR_KIND_UNREACHABLE, f"modeld's lease {path} ran out at {expiry:%F %T}; start modeld")
+    return address
+
+
+class _JsonCodec(CodecBase):
+    __content_subtype__ = "contenoxtransportjson"
+
+    def encode(self, message: Any, message_type: Any) -> bytes:
+        return json.dumps(message).encode()
+
+    def decode(self, data: bytes, message_type: Any) -> Any:
+        return parse(data)
+
+
+class Client:
+    """One connection. modeld frees a session's handle when the connection that opened it closes."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._channel: Channel | None = None
+        self._health: Any = None
+
+    @property
+    def address(self) -> Address:
+        return locate(self._url, datetime.now(UTC))
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
+        self._channel = self._health = None
+
+    async def health(self) -> Any:
+        if self._health is None:
+            health = await self._answer("Health", {}, ANSWER_LIMIT_S)
+            instance = text_at(health, "instance_id")
+            if instance is None or self.address.instance not in (None, instance):
+                raise Failure(pb.ERROR_KIND_UNREACHABLE, f"the modeld at {self._url} is not the lease's holder")
+            self._health = health
+        return self._health
+
+    async def ask(self, method: str, request: dict[str, Any], limit_s: float = ANSWER_LIMIT_S) -> Any:
+        await self.health()
+        return await self._answer(method, request, limit_s)
+
+    async def call(
+        self, method: str, request: dict[str, Any], on_message: Callable[[float, Any], None] | None = None
+    ) -> Call:
+        """An error that modeld returns is in the call. Not reaching modeld is raised."""
+        if self._channel is None:
+            endpoint = self.address.endpoint
+            self._channel = Channel(endpoint.host, endpoint.port, codec=_JsonCodec())
+        # The fence goes in a header, and for some methods in the body as well.
+        owner = text_at(self._health, "instance_id")
+        fence = {"x-contenox-owner-instance": owner} if owner else {}
+        call = Call(method, time.monotonic(), request)
+        try:
+            async with self._channel.request(
+                SERVICE + method, Cardinality.UNARY_STREAM, dict, dict, metadata=fence
+            ) as stream:
+                await stream.send_message(request | {"owner_instance_id": owner}, end=True)
+                async for message in stream:
+                    call.messages.append((time.monotonic(), message))
+                    if on_message:
+                        on_message(*call.messages[-1])
+        except GRPCError as error:
+            call.error = error.message or error.status.name
+        except (StreamTerminatedError, ProtocolError):
+            call.error = "the connection closed in mid-call"
+        except OSError as error:
+            cause = "connection refused" if isinstance(error, ConnectionRefusedError) else error
+            raise Failure(pb.ERROR_KIND_UNREACHABLE, f"cannot connect to {self._url}: {cause}") from None
+        call.ended = time.monotonic()
+        return call
+
+    async def _answer(self, method: str, request: dict[str, Any], limit_s: float) -> Any:
+        try:
+            async with asyncio.timeout(limit_s):
+                call = await self.call(method, request)
+        except TimeoutError:
+            raise Failure(pb.ERROR_KIND_TIMEOUT, f"modeld did not answer {method} within {limit_s:.0f} s") from None
+        if call.error and method == "Health":
+            raise Failure(pb.ERROR_KIND_PROTOCOL, f"{self._url} does not answer as modeld: {call.error}")
+        if call.error:
+            raise failure_of(call.error)
+        return call.response
