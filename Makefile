@@ -10,7 +10,7 @@ demo: .venv/demo.stamp
 # Engines want the processor to themselves; the other tests mostly wait, so they run side by side.
 test: .venv/dev.stamp
 	$(BIN)/python -m compileall -q shared agent aggregator cli
-	$(BIN)/pytest -q -n 3 -m "not engine"
+	$(BIN)/pytest -q -n 4 -m "not engine"
 	$(BIN)/pytest -q -m engine
 
 lint: .venv/dev.stamp

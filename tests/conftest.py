@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.command import ctxcert, write_policy
+from tests.support.modeld import ScriptedModeld
 from tests.support.scripted import Scripted
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -17,7 +18,8 @@ def scripted():
     servers = []
 
     def start(**script):
-        servers.append(Scripted(**script))
+        is_modeld = script.get("dialect") == "modeld" and script.pop("dialect")
+        servers.append((ScriptedModeld if is_modeld else Scripted)(**script))
         return servers[-1]
 
     yield start

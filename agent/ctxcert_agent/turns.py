@@ -54,14 +54,10 @@ async def take_turn(
     if reply:
         with contextlib.suppress(Failure):
             await backend.settle(reply)
-        _add_wire(sample, reply)
-        if reply.outputs:  # what a chain's earlier calls showed the user is not this answer
-            seen = [output for output in seen if output.at >= reply.outputs[0].at]
+    answer = fill_in(sample, started, seen, reply)
     if was_loaded:  # backends report a load time even for a model that was resident
         sample.ClearField("load_ms")
         sample.MergeFrom(pb.Sample(load_ms=planned_load_ms))
-    seen = with_thinking_marked(seen)
-    _add_caller(sample, started, seen)
     # The backend's own error comes first: contenox hides some, and repeats a failed request once.
     failure = next((exchange.failure for exchange in exchanges if exchange.failure), failure)
     if not failure and not cancelled and not sample.ending:
@@ -73,7 +69,7 @@ async def take_turn(
         sample.ending = pb.ENDING_CANCELLED
     if not failure:
         await _add_aftermath(sample, backend)
-    return Turn(sample, answer_of(seen), _answer_tokens(sample, reply))
+    return Turn(sample, answer, _answer_tokens(sample, reply))
 
 
 def _reply_to_this_turn(exchanges: list[Reply], nonce: str) -> Reply | None:
@@ -101,11 +97,18 @@ def _add_wire(sample: pb.Sample, reply: Reply) -> None:
     sample.ended_while_thinking = outputs[0].thinking and not answer_of(outputs).strip()
 
 
-def _add_caller(sample: pb.Sample, started: float, seen: list[Output]) -> None:
+def fill_in(sample: pb.Sample, started: float, seen: list[Output], reply: Reply | None) -> str:
+    """Add the wire's figures and the caller's times. Gives the answer that the caller saw."""
+    if reply:
+        _add_wire(sample, reply)
+    if reply and reply.outputs:  # what a chain's earlier calls showed the user is not this answer
+        seen = [output for output in seen if output.at >= reply.outputs[0].at]
+    seen = with_thinking_marked(seen)
     if seen:
         sample.first_output_ms = (seen[0].at - started) * 1000
     if answer := next((output for output in seen if not output.thinking), None):
         sample.first_answer_ms = (answer.at - started) * 1000
+    return answer_of(seen)
 
 
 async def _add_aftermath(sample: pb.Sample, backend: Backend) -> None:

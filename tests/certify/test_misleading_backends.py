@@ -1,5 +1,6 @@
 """Ways in which backends have misled other benchmarks."""
 
+import re
 import threading
 
 import pytest
@@ -127,3 +128,30 @@ def test_a_turn_that_another_client_overlapped_is_set_aside(scripted, certify):
     tier = certify(backend.url).tier()
 
     assert (tier["verdict"], tier["set_aside"], tier["warm"]["hits"]) == ("VERDICT_PASS", 1, 3)
+
+
+def test_ollama_cutting_the_prompt_in_half_fails_however_fast_it_is(scripted, certify):
+    """Its status claims the whole window here, so only the count gives the cut away."""
+    result = certify(scripted(dialect="ollama", window=8192, cuts_to=2050).url, "--tiers", "8k")
+
+    assert result.tier(8192)["failed_gates"][0] == "clamp"
+    assert re.search(r"61\d\d of 81\d\d prompt tokens were dropped", result.said("clamp", 8192))
+    assert "OLLAMA_CONTEXT_LENGTH" in result.record["summary"]
+
+
+def test_a_cut_that_no_count_shows_is_found_by_the_facts_near_the_start(scripted, certify):
+    backend = scripted(dialect="openai", usage="none", cuts_to=900)
+
+    result = certify(backend.url, "--tiers", "2k", policy=WITH_QUALITY)
+
+    assert result.tier(2048)["failed_gates"] == ["quality"]
+    assert result.tier(2048)["quality"]["by_depth"][0]["hits"] == 0
+
+
+@pytest.mark.parametrize(
+    ("share", "declared"), [(0.6, []), (0, ["--fact=device_kind=gpu"]), (1, ["--fact=device_kind=cpu"])]
+)
+def test_ollama_on_another_device_than_the_cell_names_is_a_fallback(scripted, certify, share, declared):
+    result = certify(scripted(dialect="ollama", accelerator_share=share).url, *declared)
+
+    assert result.tier()["failed_gates"][0] == "fallback"

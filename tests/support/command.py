@@ -72,8 +72,8 @@ class Result:
 
 
 def environment(**extra):
-    """No test may find a real backend on this machine by default."""
-    return os.environ | {"CTXCERT_SEARCH": ""} | extra
+    """No test may find a real backend on this machine by default. Loading root certificates is slow."""
+    return os.environ | {"CTXCERT_SEARCH": "", "SSL_CERT_FILE": os.devnull} | extra
 
 
 def ctxcert(*arguments, env=None, timeout=280):

@@ -91,7 +91,7 @@ def passages(facts: list[Planted]) -> list[str]:
 
 def number_in(answer: str) -> int | None:
     """The first four-digit number, so that listing every value earns nothing. `1,234` counts."""
-    match = re.search(r"(?<![\d,])([1-9]),?(\d{3})(?!\d)", answer)
+    match = re.search(r"(?<![\d,])([1-9]),?(\d{3})(?!,?\d{3}\b|\d)", answer)
     return int(match[1] + match[2]) if match else None
 
 

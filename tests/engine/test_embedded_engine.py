@@ -1,0 +1,55 @@
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+from ctxcert_cli.demo import convert
+from ctxcert_cli.demo.model import download
+from tests.support.command import ctxcert
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path, model, monkeypatch):
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
+    subprocess.run(build, check=True, capture_output=True)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    monkeypatch.chdir(tmp_path)
+
+    env = {"PYTHONPATH": str(tmp_path / "site"), "PATH": os.defpath}
+    result = ctxcert("certify", "--demo", "--tiers", "512", "--state-dir", "state", "--json", env=env)
+
+    record = result.record
+    assert (result.status, record["provisional_context"], record["certified_context"]) == (0, 512, 0)
+    assert [reservation["code"] for reservation in record["reservations"]] == ["raw", "quick"]
+    assert "does not go through contenox" in result.stderr
+    assert (record["load_ms"]["count"], record["cell"]["facts"]["quantization"]["text"]) == (1, "Q8_0")
+
+
+def test_a_small_window_fails_clamp_and_a_tighter_budget_lowers_the_tier(embedded, certify):
+    url, ladder = embedded(2048), {"tiers": [512, 2048, 4096]}
+
+    loose = certify(url, policy=ladder)
+    budget = loose.tier(512)["cold"]["first_output_ms"]["p95"] + 1
+    tight = certify(url, policy=ladder | {"cold.first_output_ms": budget})
+
+    assert (loose.record["provisional_context"], loose.tier(4096)["failed_gates"]) == (2048, ["clamp"])
+    assert (tight.record["provisional_context"], tight.tier(2048)["failed_gates"]) == (512, ["first_output"])
+
+
+def test_prompt_caching_switched_off_fails_warm_state_and_leaves_cold_standing(embedded, certify):
+    result = certify(embedded(512, "--no-cache-prompt"), "--tiers", "512")
+
+    assert result.tier(512)["failed_gates"] == ["warm_state"]
+    assert (result.record["cold_context"], result.record["warm_context"]) == (512, 0)
+
+
+def test_a_model_converted_without_the_reordering_fails_quality(embedded, certify, tmp_path, monkeypatch):
+    monkeypatch.setattr(convert, "interleave_heads", lambda weight, heads: weight)
+    convert.convert(download(), tmp_path / "broken.gguf")
+
+    result = certify(embedded(512, model=tmp_path / "broken.gguf"), "--tiers", "512", policy={"quality.floor": 0.5})
+
+    assert (result.status, result.tier(512)["failed_gates"]) == (1, ["quality"])
+    assert "No kind of probe works even at short context" in result.record["summary"]
