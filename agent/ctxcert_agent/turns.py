@@ -62,6 +62,8 @@ async def take_turn(
     failure = next((exchange.failure for exchange in exchanges if exchange.failure), failure)
     if not failure and not cancelled and not sample.ending:
         failure = Failure(pb.ERROR_KIND_CALLER, "the turn ended, but the backend did not finish an answer to it")
+    if failure and failure.kind == pb.ERROR_KIND_CALLER and sample.kind == pb.TURN_KIND_LOAD and not exchanges:
+        failure.kind = pb.ERROR_KIND_SETUP  # the smallest turn did not even reach the backend; no tier is to blame
     if failure:
         sample.ending = pb.ENDING_ERROR
         sample.error.CopyFrom(failure.as_error())

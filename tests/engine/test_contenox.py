@@ -27,14 +27,22 @@ def routing_chain(folder):
 @pytest.mark.parametrize("generation", ["contenox", "contenox_v036"])
 def test_on_llama_server_long_lived_and_one_shot(request, generation, llama_server, certify):
     program = request.getfixturevalue(generation)
-    url = llama_server("-c", 512, "-np", 1, "--api-key", "hunter2")
 
-    result = certify(url, "--contenox", program, "--tiers", "512", "--api-key-env", "KEY", env={"KEY": "hunter2"})
+    result = certify(llama_server("-c", 512, "-np", 1), "--contenox", program, "--tiers", "512")
 
     assert result.record["provisional_context"] == 512
     assert [(row["caller"], row["stable_reused"]) for row in rows(result, "NEW_SESSION")] == [
         ("CALLER_ACP", True), ("CALLER_ONE_SHOT", True),
     ]  # fmt: skip
+
+
+def test_an_api_key_goes_through_v1_and_is_refused_for_v036(contenox, contenox_v036, scripted, certify):
+    url, key = scripted(api_key="hunter2", thinks_for=3).url, ["--api-key-env", "KEY"]
+
+    new, old = (certify(url, "--contenox", each, *key, env={"KEY": "hunter2"}) for each in (contenox, contenox_v036))
+
+    assert (new.record["provisional_context"], old.status) == (1024, 3)
+    assert "sends no API key" in old.record["summary"]
 
 
 def test_on_ollama_with_a_window_under_the_tier(contenox, ollama, certify):

@@ -68,7 +68,7 @@ def acp():
 def main(command, *arguments):
     if command == "version":
         print("contenox version v1.0.0")
-    elif command == "backend":
+    elif command == "backend" and arguments[0] == "add":
         flags = dict(zip(arguments[2::2], arguments[3::2], strict=True))
         key = {"key": flags["--api-key-env"]} if "--api-key-env" in flags else {}
         SETTINGS.write_text(json.dumps({"url": flags["--url"]} | key))

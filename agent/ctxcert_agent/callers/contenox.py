@@ -4,10 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
+from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP
 from ctxcert_agent.backends.base import Route
 from ctxcert_agent.callers import child
 from ctxcert_agent.callers.chain import Chain
 from ctxcert_agent.callers.generations import Generation
+from ctxcert_agent.failure import Failure
 
 _KEY_VARIABLE = "CTXCERT_BACKEND_KEY"
 
@@ -28,16 +30,22 @@ class Contenox:
 
     async def set_up(self, api_key: str | None) -> None:
         (self.home / ".contenox").mkdir(parents=True)  # or it adopts one from a folder above
-        backend = ["backend", "add", "measured", "--type", self._route.type, "--url", self._route.url]
-        if api_key:
-            self._env[_KEY_VARIABLE] = api_key
-            backend += ["--api-key-env", _KEY_VARIABLE]
-        # The chain names the model itself, so another default costs nothing and brings streaming back.
-        streams = self._generation.streams_default_model or self._route.type != "vllm"
+        kind, keyed = self._route.type, ["--api-key-env", _KEY_VARIABLE] if api_key else []
+        self._env |= {_KEY_VARIABLE: api_key} if api_key else {}
+        url, streams = self._route.url, self._generation.streams_default_model or kind != "vllm"
+        if api_key and kind == "vllm" and not self._generation.vllm_sends_key:
+            message = f"contenox {self._generation.version} sends no API key to such a server; use v1.0.0, or --raw"
+            raise Failure(ERROR_KIND_SETUP, message)
+        backends = [["backend", "add", "measured", "--type", kind, "--url", url, *keyed]]
+        if api_key and kind == "vllm":
+            # contenox saves a vllm backend's key under its type, but looks for it under openai.
+            holder = ["backend", "add", "key", "--type", "openai", "--url", f"{url}/v1", *keyed]
+            backends = [holder, ["backend", "remove", "key"], *backends]
         for arguments in (
             ["config", "set", "update-check", "false"],  # first, since the check goes to the network
-            backend,
-            ["config", "set", "default-provider", self._route.type],
+            *backends,
+            ["config", "set", "default-provider", kind],
+            # The chain names the model itself, so another default costs nothing and brings streaming back.
             ["config", "set", "default-model", self._model if streams else "none"],
             ["config", "set", "default-think", "off"],
         ):

@@ -17,6 +17,7 @@ class Generation:
     has_modeld: bool
     appends: str = ""  # to every system instruction, give or take the platform's name
     streams_default_model: bool = True  # on an OpenAI-compatible backend
+    vllm_sends_key: bool = True
 
 
 V0 = Generation(
@@ -25,6 +26,7 @@ V0 = Generation(
     has_modeld=True,
     appends="Host: os=linux arch=amd64\n\n",
     streams_default_model=False,
+    vllm_sends_key=False,
 )
 V1 = Generation("v1.0.0", one_shot=("chat", "--chain", "{chain}", "--"), has_modeld=False)
 
