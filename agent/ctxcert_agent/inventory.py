@@ -1,6 +1,7 @@
 """Turning a target into a cell: facts from the backend, its files, the host and the operator."""
 
 import asyncio
+import uuid
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from ctxcert_agent.model.files import read_model
 from ctxcert_agent.workload.own_code import read_code
 from ctxcert_agent.workload.probes import probe_digest
 
+_THIS_PROCESS = f"unseen-{uuid.uuid4().hex[:12]}"
 _HARDWARE_FACTS = [
     "accelerator_model",
     "accelerator_count",
@@ -61,6 +63,9 @@ async def find_cell(target: Target, cache_dir: Path) -> Found:
     facts |= await asyncio.to_thread(_model_facts, cell, description, cache_dir)
     facts = known(fact_pb2.FACT_SOURCE_DERIVED, offload=_offload(cell, facts, description)) | facts
     _add_declared(cell, facts, {name: fact_table.declare(name, text) for name, text in target.facts.items()})
+    read_window = "window_tokens" in description.facts
+    if not cell.backend_instance and not read_window:
+        cell.backend_instance = _THIS_PROCESS  # nothing would show a change, so no earlier sample is trusted
     for name, fact in facts.items():
         cell.facts[name].CopyFrom(fact)
     cell.unknown_facts.extend(name for name, spec in FACTS.items() if spec.declarable and name not in facts)
@@ -104,8 +109,7 @@ def _offload(cell: Cell, facts: Facts, description: Description) -> str | None:
     """Only a shortfall can be told from settings. That all of the model arrived takes the driver's word."""
     if text_of(facts, "device_kind") == "cpu" or description.gpu_layer_limit == 0:
         return "none"
-    layers = sum(group.count for group in cell.shape.cache_layers)
-    short = description.gpu_layer_limit is not None and description.gpu_layer_limit < layers
+    short = description.gpu_layer_limit is not None and description.gpu_layer_limit < cell.shape.layers
     return "partial" if short or description.keeps_part_on_cpu else None
 
 

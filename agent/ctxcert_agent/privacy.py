@@ -3,11 +3,11 @@
 import os
 import re
 
-from ctxcert.config import read_text
 from ctxcert.errors import ConfigError
+from ctxcert.text_files import read_text
 from ctxcert_agent.config import Target
 
-_QUOTE_CHARS = 24
+_KEY_PART_CHARS, _QUOTE_CHARS, _LINE_CHARS = 8, 24, 12
 
 
 def api_key(target: Target) -> str | None:
@@ -24,20 +24,23 @@ def api_key(target: Target) -> str | None:
 
 
 def without_key(message: str, key: str | None) -> str:
-    return _without(message, key, min(len(key), 8)) if key else message
-
-
-def without_quotes(message: str, private: str) -> str:
-    """Servers quote the request in some errors."""
-    return _without(message, " ".join(private.split()), _QUOTE_CHARS) if private else message
-
-
-def _without(message: str, private: str, length: int) -> str:
-    """Every stretch of `length` that stands in the private text goes, so that a cut-off quote goes too."""
-    hidden = set[int]()
-    for start in range(len(message) - length + 1):
-        if message[start : start + length] in private:
-            hidden.update(range(start, start + length))
+    """Every stretch of it goes, so that a key which was cut off goes too."""
+    length = min(len(key or ""), _KEY_PART_CHARS)
+    starts = [i for i in range(len(message) - length + 1) if key and message[i : i + length] in key]
+    hidden = {index for start in starts for index in range(start, start + length)}
     return "".join(
         "[redacted]" * (index - 1 not in hidden) if index in hidden else char for index, char in enumerate(message)
     )
+
+
+def without_quotes(message: str, private: str) -> str:
+    """Servers quote the request in some errors, escaped in ways of their own. All from the first sign of it goes."""
+    if not private.strip():
+        return message
+    plain = re.sub(r"\\+", "", re.sub(r"\\+[nrt]", " ", message))
+    plain, lines = " ".join(plain.split()), [" ".join(line.split()) for line in private.replace("\\", "").splitlines()]
+    text = " ".join(filter(None, lines))
+    starts = [i for i in range(len(plain) - _QUOTE_CHARS + 1) if plain[i : i + _QUOTE_CHARS] in text][:1]
+    starts += [plain.index(line) for line in lines if len(line) >= _LINE_CHARS and line in plain]
+    starts += [nonce.start() for nonce in re.finditer(r"# \d{12}", plain)]
+    return plain[: min(starts)] + "[redacted]" if starts else message

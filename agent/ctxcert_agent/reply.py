@@ -44,7 +44,7 @@ class Reply:
 def with_thinking_marked(outputs: list[Output]) -> list[Output]:
     """Some servers leave the reasoning in the text, between <think> tags."""
     text = "".join(output.text for output in outputs)
-    if not text.lstrip().startswith("<think>"):
+    if not text.lstrip().startswith("<think>") and "</think>" not in text:  # the template may have opened it
         return outputs
     closed = re.search(r"</think>\s*", text)
     left, marked = closed.end() if closed else len(text), []

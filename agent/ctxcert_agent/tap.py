@@ -4,11 +4,10 @@ Bytes are forwarded first and decoded only after the turn, so decoding costs the
 """
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Protocol, Self, cast
 
 from ctxcert.v1.sample_pb2 import ERROR_KIND_UNREACHABLE
 from ctxcert_agent.failure import Failure
@@ -34,6 +33,32 @@ class Endpoint:
 
 
 Feed = Callable[[float, bytes], None]
+Backlog = list[tuple[Feed, float, bytes]]
+
+
+class _End(asyncio.Protocol):
+    """One socket of a relayed connection. What it receives goes out on its peer, within the same callback."""
+
+    def __init__(self, feed: Feed, backlog: Backlog, on_open: Callable[["_End"], None]) -> None:
+        self._feed = feed
+        self._backlog = backlog
+        self._on_open = on_open
+        self.peer: asyncio.Transport | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._on_open(self)
+
+    def data_received(self, data: bytes) -> None:
+        at = time.monotonic()
+        if self.peer and not self.peer.is_closing():
+            self.peer.write(data)
+        self._backlog.append((self._feed, at, data))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._backlog.append((self._feed, time.monotonic(), b""))
+        if self.peer:
+            self.peer.close()
 
 
 class Tap:
@@ -41,12 +66,12 @@ class Tap:
         self._upstream = upstream
         self._new_decoder = new_decoder
         self._decoders: list[Decoder] = []
-        self._backlog: list[tuple[Feed, float, bytes]] = []
+        self._backlog: Backlog = []
         self._refusals: list[Reply] = []
-        self._relays: set[asyncio.Task[None]] = set()
+        self._connections: list[tuple[_End, asyncio.Task[None]]] = []
 
     async def __aenter__(self) -> Self:
-        self._server = await asyncio.start_server(self._accept, "127.0.0.1", 0)
+        self._server = await asyncio.get_running_loop().create_server(self._accept, "127.0.0.1", 0)
         self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
         return self
 
@@ -56,48 +81,44 @@ class Tap:
 
     async def hang_up(self) -> None:
         """Close every connection, so that the backend stops working for a caller that is gone."""
-        for relay in self._relays:
-            relay.cancel()
-        await asyncio.gather(*self._relays, return_exceptions=True)
+        connections, self._connections = self._connections, []
+        for client, connecting in connections:
+            connecting.cancel()
+            client.transport.abort()
+        await asyncio.gather(*(connecting for _, connecting in connections), return_exceptions=True)
 
     def take(self) -> list[Reply]:
         """The exchanges since the last call, oldest first."""
-        backlog, self._backlog = self._backlog, []
-        for feed, at, data in backlog:
+        for feed, at, data in self._backlog:
             feed(at, data)
+        self._backlog.clear()
         replies, self._refusals = self._refusals, []
         replies += [reply for decoder in self._decoders for reply in decoder.take()]
         return sorted(replies, key=lambda reply: reply.sent_at)
 
-    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        relay = asyncio.create_task(self._relay(reader, writer))
-        self._relays.add(relay)
-        relay.add_done_callback(self._relays.discard)
+    def _accept(self) -> _End:
+        decoder = self._new_decoder()
+        self._decoders.append(decoder)
 
-    async def _relay(self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
+        def on_open(client: _End) -> None:
+            client.transport.pause_reading()
+            self._connections.append((client, asyncio.create_task(self._connect(client, decoder))))
+
+        return _End(decoder.from_client, self._backlog, on_open)
+
+    async def _connect(self, client: _End, decoder: Decoder) -> None:
         """One upstream connection for each client's, since a backend may tie state to a connection."""
-        host, port = self._upstream.host, self._upstream.port
-        with contextlib.closing(to_client):
-            try:
-                from_server, to_server = await asyncio.open_connection(host, port, ssl=self._upstream.tls or None)
-            except OSError as error:
-                failure = Failure(ERROR_KIND_UNREACHABLE, f"cannot connect to {host}:{port}: {error}")
-                self._refusals.append(Reply(time.monotonic(), failure=failure))
-                return
-            decoder = self._new_decoder()
-            self._decoders.append(decoder)
-            with contextlib.closing(to_server):
-                await asyncio.gather(
-                    self._pump(from_client, to_server, decoder.from_client),
-                    self._pump(from_server, to_client, decoder.from_server),
-                )
 
-    async def _pump(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter, feed: Feed) -> None:
-        with contextlib.suppress(OSError):
-            while data := await source.read(1 << 16):
-                at = time.monotonic()
-                sink.write(data)
-                self._backlog.append((feed, at, data))
-                await sink.drain()
-        self._backlog.append((feed, time.monotonic(), b""))
-        sink.close()
+        def join(server: _End) -> None:
+            server.peer, client.peer = client.transport, server.transport
+            client.transport.resume_reading()
+
+        host, port = self._upstream.host, self._upstream.port
+        try:
+            await asyncio.get_running_loop().create_connection(
+                lambda: _End(decoder.from_server, self._backlog, join), host, port, ssl=self._upstream.tls or None
+            )
+        except OSError as error:
+            failure = Failure(ERROR_KIND_UNREACHABLE, f"cannot connect to {host}:{port}: {error}")
+            self._refusals.append(Reply(time.monotonic(), failure=failure))
+            client.transport.close()

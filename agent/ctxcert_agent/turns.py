@@ -94,7 +94,8 @@ def _add_wire(sample: pb.Sample, reply: Reply) -> None:
     if not sample.HasField("decode_ms") and len(outputs) > 1:
         sample.decode_ms = (outputs[-1].at - outputs[0].at) * 1000
     if (per_token := ms_per_token(outputs, sample.completion_tokens)) is not None:
-        sample.decode_ms_per_token = per_token
+        # A server or proxy that sends its output in a burst is no faster than its own clock says.
+        sample.decode_ms_per_token = max(per_token, reply.figures.decode_ms / sample.completion_tokens)
     outputs = with_thinking_marked(outputs)
     sample.ended_while_thinking = outputs[0].thinking and not answer_of(outputs).strip()
 

@@ -35,6 +35,7 @@ from ctxcert_agent.workload.own_code import read_code
 from ctxcert_agent.workload.prompts import Prompts
 from ctxcert_agent.workload.ruler import Ruler
 
+_SHORT_PROMPT_TOKENS = 512
 _TIMED = {pb.TURN_KIND_COLD, pb.TURN_KIND_WARM, pb.TURN_KIND_HISTORY, pb.TURN_KIND_NEW_SESSION}
 
 
@@ -43,14 +44,18 @@ async def measure(assignment: Assignment, chain: Chain, own_code: str, emit: Cal
     async with connect(assignment.target) as backend:
         await wait_until_idle(backend, busy_limit_ms(run))
         window = await backend.begin(run.tier_tokens)
+        if not window or not 0 < run.tier_tokens - window <= RESERVE_TOKENS:
+            window = run.tier_tokens  # only contenox's reserve is allowed for; any other shortfall has to show
         ruler = Ruler(backend, Cache(assignment.cache_dir / f"counts-{cell.id}.jsonl"), run.untimed_limit_ms)
         version = text_of(cell.facts, "contenox_version")
         async with callers_for(backend, version, chain, assignment.scratch, ruler.tokens) as callers:
+            if run.short_context:
+                window = min(window, _SHORT_PROMPT_TOKENS + callers.added_tokens + run.workload.output_tokens)
             prompts = Prompts(
                 ruler,
                 run.workload,
                 seed=f"{run.workload.seed} {'short' if run.short_context else run.tier_tokens}",
-                window=window if window and 0 < run.tier_tokens - window <= RESERVE_TOKENS else run.tier_tokens,
+                window=window,
                 source=itertools.chain([own_code], code.functions(str(run.workload.seed))),
             )
             timed = any(step.kind in _TIMED for step in run.steps)

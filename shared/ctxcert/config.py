@@ -1,6 +1,5 @@
 """Reading TOML files as people save them, with errors that name the line and the key."""
 
-import codecs
 import difflib
 import re
 import tomllib
@@ -11,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
 from ctxcert.errors import ConfigError
+from ctxcert.text_files import read_text
 
 Model = TypeVar("Model", bound=BaseModel)
 Location = tuple[str | int, ...]
@@ -20,21 +20,6 @@ class Section(BaseModel):
     """A table of a config file. Nothing is coerced: `true` is not 1, and an unknown key is an error."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
-
-
-def read_text(path: Path) -> str:
-    """UTF-8 with or without a byte order mark, or the UTF-16 that Windows tools write; any line ending."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise ConfigError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
-    return re.sub(r"\r\n?", "\n", text)
 
 
 def load_toml(path: Path, model: type[Model]) -> Model:

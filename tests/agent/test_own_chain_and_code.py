@@ -102,7 +102,7 @@ def stored_bytes(tmp_path):
 def test_own_chain_and_code_reach_the_backend_and_nothing_else(scripted, certify, stand_in, tmp_path):
     (tmp_path / "code").mkdir()
     (tmp_path / "code" / "secret.py").write_text(SECRET_CODE * 5)
-    chain = write_chain(tmp_path / "chain.json", answering(SECRET_INSTRUCTION))
+    chain = write_chain(tmp_path / "chain.json", answering(SECRET_INSTRUCTION * 8))
     backend = scripted()
 
     result = certify(
@@ -147,7 +147,9 @@ def test_a_missing_or_wrong_key_is_explained_and_not_shown(scripted, certify, ar
 
 
 def test_errors_lose_quotes_of_private_text_even_when_cut_off():
-    assert without_quotes(f"bad input: {SECRET_CODE[:30]}...", SECRET_CODE) == "bad input: [redacted]..."
+    assert without_quotes(f"bad input: {SECRET_CODE[:30]}...", SECRET_CODE) == "bad input: [redacted]"
+    for quote in (r"# 123456789012\n\nx\nPW = \"hunter2\"", r"PW = \"hunter2\"\nx"):
+        assert without_quotes(f"bad input: {quote}", 'x\nPW = "hunter2"\n') == "bad input: [redacted]"
     assert without_key("got sk-hunter2hu...", "sk-hunter2hunter2") == "got [redacted]..."
 
 

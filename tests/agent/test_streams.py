@@ -93,6 +93,23 @@ def test_output_that_was_held_back_does_not_look_fast():
     assert ms_per_token([Output(5.0, "a" * 99), Output(5.05, "a")], 100) == pytest.approx(50)
 
 
+def test_a_burst_is_no_faster_than_the_backends_own_clock():
+    timings = finish() | {"timings": {"predicted_n": 20, "predicted_ms": 1000}}
+
+    sample = sample_of(read(*[(1000 + index / 10, delta(content="a")) for index in range(20)], (1003, timings)))
+
+    assert sample.decode_ms_per_token == 50
+
+
+@pytest.mark.parametrize(("status", "kind"), [(504, pb.ERROR_KIND_BACKEND), (503, pb.ERROR_KIND_UNREACHABLE)])
+def test_a_turn_that_a_gateway_gave_up_on_counts_against_the_tier(status, kind):
+    assert read((14_000, b"<html>Gateway</html>"), status=status).failure.kind == kind
+
+
+def test_reasoning_whose_opening_tag_was_in_the_template_is_not_the_answer():
+    assert answer_of(with_thinking_marked([Output(0, "Not 2222.</think>\n"), Output(1, "1111")])) == "1111"
+
+
 def test_missing_details_leave_reuse_unknown_and_not_zero():
     reply = read((1, delta(content="a") | {"usage": None}), (2, finish(prompt_tokens=90, prompt_tokens_details=None)))
 

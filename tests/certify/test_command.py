@@ -61,6 +61,14 @@ def test_samples_are_not_shared_across_cells_workloads_or_routes(scripted, certi
     assert not set(first["provenance"]["sample_ids"]) & set(second["provenance"]["sample_ids"])
 
 
+def test_samples_are_not_reused_where_no_change_of_the_window_could_be_seen(scripted, certify):
+    backend = scripted(dialect="ollama", window=512)
+    assert certify(backend.url).tier()["failed_gates"][0] == "clamp"
+    backend.script.window, backend.script.prefill_ms_per_token = 1024, 0.5
+
+    assert certify(backend.url).record["provisional_context"] == 1024
+
+
 def test_a_declared_fact_fills_a_gap_but_never_overrules_a_reading(scripted, certify):
     result = certify(scripted(window=512).url, *DECLARED, "--fact", "window_tokens=32k")
 

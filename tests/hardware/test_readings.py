@@ -24,7 +24,8 @@ def cell_on(machine, card=None, **changes):
         machine.nvidia(card, **{"Compute": LOADED} | changes)
         machine.process(nodes=["/dev/nvidia0"])
     report = machine.describe()
-    return Cell(facts=report.facts, devices=report.devices, shape=ModelShape(weights_bytes=6e9, unread_bytes=0))
+    shape = ModelShape(weights_bytes=6e9, unread_bytes=0, cache_layers=[{"count": 32, "key_elements": 2048}])
+    return Cell(facts=report.facts, devices=report.devices, shape=shape)
 
 
 def turn(machine, cell, meanwhile=lambda: None, **answers):
@@ -32,7 +33,8 @@ def turn(machine, cell, meanwhile=lambda: None, **answers):
         monitor.begin()
         machine.nvml(1, **answers)
         meanwhile()
-        return Sample(reading=monitor.end(), placement=Placement(accelerator_share=1, accelerator_bytes=7e9))
+        placement = Placement(accelerator_share=1, accelerator_bytes=7e9)
+        return Sample(reading=monitor.end(), placement=placement, window_tokens=4096)
 
 
 def test_a_healthy_turn_confirms_the_device_and_raises_nothing(machine):

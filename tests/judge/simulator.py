@@ -36,6 +36,7 @@ def agentic(tiers=6, quality=True):
 class Model:
     late: Callable = lambda tier, kind: 0  # the chance that a turn misses
     right: Callable = lambda tier, probe: 1  # the chance of a right answer; the tier is None at short context
+    runs_out: Callable = lambda tier, probe: False  # of output, while thinking
     late_ms: float = 200_000  # past every cutoff, so that a late turn is cancelled
 
 
@@ -83,7 +84,7 @@ def carry_out(run, model, rng):
         if step.kind in (pb.TURN_KIND_COLD, pb.TURN_KIND_WARM):
             yield from (timed(run, step.kind, model, rng) for _ in range(step.count))
         elif step.kind == pb.TURN_KIND_HISTORY:
-            for position in range(1, run.workload.history_turns + 1):
+            for position in list(range(1, run.workload.history_turns + 1)) * step.count:
                 yield (sample := timed(run, step.kind, model, rng, history_turn=position))
                 if sample.ending == pb.ENDING_CANCELLED:
                     break
@@ -91,9 +92,10 @@ def carry_out(run, model, rng):
             for depth in range(12):
                 for kind in step.probe_kinds:
                     probe = pb.Probe(kind=kind, document=step.document, depth=depth / 11, expected=1111)
-                    chance = model.right(None if run.short_context else run.tier_tokens, probe)
-                    probe.answered = 1111 if rng.random() < chance else 2222
-                    yield turn(run, step.kind, probe=probe, ending=pb.ENDING_STOP)
+                    tier = None if run.short_context else run.tier_tokens
+                    if not (thinking := bool(model.runs_out(tier, probe))):
+                        probe.answered = 1111 if rng.random() < model.right(tier, probe) else 2222
+                    yield turn(run, step.kind, probe=probe, ended_while_thinking=thinking)
         elif step.kind == pb.TURN_KIND_EDIT:
             yield turn(run, step.kind, probe=pb.Probe(expected=1111, answered=1111, replaced=2222))
         else:

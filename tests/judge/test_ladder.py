@@ -8,7 +8,7 @@ import pytest
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.hardware_pb2 import CacheLayers, DeviceReading, DeviceState, ModelShape
 from ctxcert.v1.policy_pb2 import LEVEL_QUICK
-from ctxcert.v1.record_pb2 import VERDICT_FAIL, VERDICT_NOT_RUN, VERDICT_PASS
+from ctxcert.v1.record_pb2 import VERDICT_FAIL, VERDICT_INCONCLUSIVE, VERDICT_NOT_RUN, VERDICT_PASS
 from ctxcert_aggregator.judge.forecast import remaining_s
 from ctxcert_aggregator.judge.ladder import climb_ladder
 from tests.judge.simulator import NOW, Model, agentic, certify, judge, known_cell, measure
@@ -105,7 +105,66 @@ def test_a_depth_without_a_hit_fails_whatever_the_score():
 
     record = certify(Model(right=lambda tier, probe: tier is None or probe.depth > 0.1), profile)
 
-    assert "None of 16 facts between 0% and 17% of the context was found" in record.summary
+    assert "None of 16 facts from 0% to 9% of the context was found" in record.summary
+
+
+def test_the_very_first_fact_is_never_allowed_to_go_missing():
+    record = certify(Model(right=lambda tier, probe: tier is None or probe.depth > 0), agentic(1))
+
+    assert "None of 8 facts at 0% of the context was found" in record.summary
+
+
+@pytest.mark.parametrize(
+    ("runs_out", "verdict"),
+    [
+        (lambda tier, probe: tier and probe.depth > 0.3, VERDICT_INCONCLUSIVE),
+        (lambda tier, probe: tier and probe.depth < 0.1, VERDICT_INCONCLUSIVE),
+        (lambda tier, probe: probe.kind == pb.PROBE_KIND_TWO_STEP, VERDICT_PASS),
+        (lambda tier, probe: tier and probe.depth == 1 and probe.kind == pb.PROBE_KIND_TWO_STEP, VERDICT_PASS),
+    ],
+)
+def test_probes_that_run_out_of_output_neither_pass_nor_fail_a_tier(runs_out, verdict):
+    assert certify(Model(runs_out=runs_out), agentic(1)).tiers[0].verdict == verdict
+
+
+def test_the_quick_turns_that_survived_a_tighter_cutoff_prove_nothing_under_a_looser_budget():
+    tight = agentic(1, quality=False)
+    tight.warm.first_output_ms = 2000
+    evidence = measure(late_turns(4096, WARM, (60, 110)), tight)
+
+    loose = judge(replace(evidence, profile=agentic(1, quality=False)))
+
+    assert (judge(evidence).warm_context, loose.warm_context, loose.tiers[0].warm.hits) == (4096, 0, 0)
+
+
+def test_a_cache_of_whole_blocks_passes_and_history_is_confirmed_thrice():
+    def in_blocks(_, sample):
+        sample.stable_tokens, sample.reused_tokens = 1969, 1632
+
+    record = judge(changed(measure(Model(), agentic(1)), HISTORY, in_blocks))
+
+    assert (record.certified_context, record.tiers[0].history.hits) == (4096, 12)
+
+
+def test_a_one_shot_command_that_fails_is_reported_and_fails_no_gate():
+    def fail(_, sample):
+        sample.MergeFrom(pb.Sample(caller=pb.CALLER_ONE_SHOT, ending=pb.ENDING_ERROR))
+        sample.error.CopyFrom(pb.Error(kind=pb.ERROR_KIND_CALLER, message="no such command"))
+
+    record = judge(changed(measure(Model(), agentic(1)), pb.TURN_KIND_NEW_SESSION, fail))
+
+    assert (record.certified_context, list(record.remarks)) == (4096, ["A one-shot turn failed: no such command."])
+
+
+@pytest.mark.parametrize(("held_gb", "reservations"), [(11, ["placement_unchecked"]), (22.5, [])])
+def test_a_large_cache_on_the_device_is_not_taken_for_weights(held_gb, reservations):
+    cell = gpu_cell(window_tokens="128k")
+    del cell.facts["offload"]
+    evidence = measure(Model(), agentic(1), cell=cell)
+    for sample in evidence.samples:
+        sample.reading.backend_memory_bytes = held_gb * 1e9
+
+    assert [reservation.code for reservation in judge(evidence).reservations] == reservations
 
 
 def test_quality_is_held_to_the_models_own_score():

@@ -151,7 +151,10 @@ def test_a_result_faster_than_a_rated_bound_is_flagged_but_one_burst_is_not():
 @pytest.mark.parametrize(
     ("where", "held_gib", "fallback", "confirms"),
     [
-        (cell(), 4.1, False, True),  # the embedding stays on the host
+        (cell(window_tokens=8192), 5.1, False, True),  # the embedding stays on the host
+        (cell(window_tokens=8192), 4.9, False, False),  # the cache takes 1 GiB
+        (cell(window_tokens=8192, slots=4, backend_settings="-np 4"), 5.1, False, False),
+        (cell(), 9, False, False),  # the size of the cache is unknown
         (cell(), 3.8, False, False),
         (cell(), 3, True, False),
         (cell({"weights_bytes": 1e8, "unread_bytes": 0}), 0.5, False, False),  # may be an empty context

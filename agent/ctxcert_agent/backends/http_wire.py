@@ -81,7 +81,10 @@ class ChatStream(ABC):
         self.feed(at, b"\n")
         other = self._other.decode(errors="replace")
         if self.status and self.status != 200:
-            self.fail(http_failure(self.status, other))
+            failure = http_failure(self.status, other)
+            if self.status in (502, 504):  # the backend took the turn, and failed it or was too slow for its gateway
+                failure.kind = pb.ERROR_KIND_BACKEND
+            self.fail(failure)
             self.reply.report(prompt_tokens=dig(parse(self._other), "error", "n_prompt_tokens"))
         elif other and not self._seen_event:
             failure = http_failure(self.status, other)

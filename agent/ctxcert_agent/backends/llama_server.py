@@ -91,6 +91,8 @@ def _opens_a_model(process: LocalProcess) -> bool:
 def _keeps_part_on_cpu(process: LocalProcess) -> bool:
     return (
         process.flag("-cmoe", "--cpu-moe", "-nkvo", "--no-kv-offload") is not None
+        or any(process.flag(env=f"LLAMA_ARG_{name}") in ("1", "true", "on") for name in ("CPU_MOE", "NO_KV_OFFLOAD"))
+        or process.flag(env="LLAMA_ARG_KV_OFFLOAD") in ("0", "false", "off")
         or process.flag("-ncmoe", "--n-cpu-moe", env="LLAMA_ARG_N_CPU_MOE") not in (None, "0")
         or "=CPU" in (process.flag("-ot", "--override-tensor", env="LLAMA_ARG_OVERRIDE_TENSOR") or "")
     )

@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from ctxcert.config import read_text
 from ctxcert.errors import ConfigError
 from ctxcert.facts import digest
+from ctxcert.text_files import read_text
 from ctxcert_agent.backends.loose_json import dig
 
 OUR_CHAIN = Path(__file__).with_name("stable-context-chain.json")
@@ -27,7 +27,7 @@ class Chain:
 
     @property
     def text(self) -> str:
-        return " ".join(task.get("system_instruction", "") for task in self._chain["tasks"])
+        return "\n".join(task.get("system_instruction", "") for task in self._chain["tasks"])
 
     async def level(self, tokens: Callable[[str], Awaitable[int]]) -> int:
         """Pad the instructions to one length, so that every route fills the tier. Gives that length."""

@@ -32,7 +32,7 @@ class Contenox:
         (self.home / ".contenox").mkdir(parents=True)  # or it adopts one from a folder above
         kind, keyed = self._route.type, ["--api-key-env", _KEY_VARIABLE] if api_key else []
         self._env |= {_KEY_VARIABLE: api_key} if api_key else {}
-        url, streams = self._route.url, self._generation.streams_default_model or kind != "vllm"
+        url = self._route.url
         if api_key and kind == "vllm" and not self._generation.vllm_sends_key:
             message = f"contenox {self._generation.version} sends no API key to such a server; use v1.0.0, or --raw"
             raise Failure(ERROR_KIND_SETUP, message)
@@ -45,8 +45,7 @@ class Contenox:
             ["config", "set", "update-check", "false"],  # first, since the check goes to the network
             *backends,
             ["config", "set", "default-provider", kind],
-            # The chain names the model itself, so another default costs nothing and brings streaming back.
-            ["config", "set", "default-model", self._model if streams else "none"],
+            ["config", "set", "default-model", self._model],
             ["config", "set", "default-think", "off"],
         ):
             await child.output_of([self._program, *arguments], self.home, self._env)
@@ -59,6 +58,9 @@ class Contenox:
         self._chain_file.write_text(json.dumps(self._chain.carrying(stable, self._model, output_tokens)))
 
     async def start_acp(self) -> child.Child:
+        if self._route.type == "vllm" and not self._generation.streams_default_model:
+            # The chain names the model itself, so another default costs nothing and brings streaming back.
+            await child.output_of([self._program, "config", "set", "default-model", "none"], self.home, self._env)
         env = self._env | {"CONTENOX_ACP_CHAIN_PATH": str(self._chain_file)}
         return await child.start([self._program, "acp"], self.home, env, talk=True)
 

@@ -60,7 +60,7 @@ class _Dimensions:
 def shape_from_gguf_metadata(metadata: Mapping[str, object], weights_bytes: float | None) -> ModelShape:
     """What the dimensions alone tell. Whatever is missing or senseless is left absent."""
     model = _Dimensions(metadata)
-    shape = ModelShape(weights_bytes=weights_bytes or None)
+    shape = ModelShape(weights_bytes=weights_bytes or None, layers=model.layers or None)
     experts, used = model.get("expert_count") or 1, model.get("expert_used_count")
     if experts > 1:
         shape.expert_share = min(used or 1, experts) / experts

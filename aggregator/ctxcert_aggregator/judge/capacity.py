@@ -74,7 +74,7 @@ def fallback(evidence: Evidence, tier: int) -> Check | None:
         if by_the_driver := device_checks.driver_fallback(cell, turn):
             return Check("fallback", FAIL, by_the_driver)
     if served and all(device_checks.driver_confirms(cell, turn) for turn in served):
-        return Check("fallback", PASS, "The driver shows the model's weights on the accelerator.")
+        return Check("fallback", PASS, "The driver shows the weights and the KV cache on the accelerator.")
     if shares or offload == "full":
         source = "backend" if shares else "operator"
         return Check("fallback", PASS, f"The {source} says that all of the model is on the accelerator.")

@@ -48,6 +48,7 @@ class Rule:
 SCREEN_COLD = Rule((1, 2))
 SCREEN_WARM = Rule((3, 4, 5))
 CONFIRM_COLD = Rule((5, 6))
+CONFIRM_CONVERSATIONS = 3
 CONFIRM_WARM = Rule((65, 116, 167))
 # Each further tier that is tried is another chance to be lucky.
 CONFIRM_WARM_AGAIN = Rule((100, 151, 202))

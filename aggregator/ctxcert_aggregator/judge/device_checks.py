@@ -1,5 +1,6 @@
 """What the driver's readings say about a turn. A reading that is absent proves nothing either way."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from ctxcert.facts import number_of, text_of
@@ -9,7 +10,7 @@ from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.fact_pb2 import FACT_SOURCE_MEASURED
 from ctxcert.v1.hardware_pb2 import THROTTLE_HARDWARE_SLOWDOWN, THROTTLE_POWER_CAP, THROTTLE_THERMAL
 from ctxcert.v1.sample_pb2 import Sample
-from ctxcert_aggregator.judge.physics import decode_bound, weights_bytes
+from ctxcert_aggregator.judge.physics import USUAL_ELEMENTS, decode_bound, kv_bytes, kv_element_bytes, weights_bytes
 
 # Room for the driver's and the backend's different ways of counting.
 _HELD_SHARE = 0.9
@@ -71,8 +72,21 @@ def driver_confirms(cell: Cell, sample: Sample) -> bool:
     weights = weights_bytes(cell)
     if held is None or limit is None or not weights or _found_on_cpu(cell):
         return False
+    cache = _allocated_cache_bytes(cell, sample)
+    if cache is None:
+        return False  # a large cache on the device could be taken for weights that are not
     empty = _EMPTY_RUNTIME_BYTES * (number_of(cell.facts, "accelerator_count") or 1)
-    return held >= max(limit[0], weights - cell.shape.unread_bytes, empty)
+    return held >= max(limit[0], weights - cell.shape.unread_bytes + cache, empty)
+
+
+def _allocated_cache_bytes(cell: Cell, sample: Sample) -> float | None:
+    """Backends allocate their whole window up front. llama-server's slots share one unless they were asked for."""
+    window = sample.window_tokens or number_of(cell.facts, "window_tokens")
+    settings = text_of(cell.facts, "backend_settings") or ""
+    apart = re.search(r"-np |--parallel |_PARALLEL ", settings) and not re.search(r"-kvu|--kv-unified", settings)
+    elements = kv_element_bytes(text_of(cell.facts, "kv_precision")) or USUAL_ELEMENTS
+    one = kv_bytes(cell.shape, int(window), elements) if window else None
+    return one and one * ((number_of(cell.facts, "slots") or 1) if apart else 1)
 
 
 def disturbance(sample: Sample) -> str | None:

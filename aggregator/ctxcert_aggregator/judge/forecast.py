@@ -27,12 +27,18 @@ def remaining_s(evidence: Evidence, ladder: Ladder) -> float | None:
         return _turn_ms(evidence, kind, tier) or (_turn_ms(evidence, pb.TURN_KIND_COLD, tier) or 0) / 4
 
     if ladder.stage == STAGE_CONFIRM:
-        return sum(need.step.count * cost(need.step.kind, ladder.tier) for need in ladder.needs) / 1000
+        turns = {need.step.kind: need.step.count for need in ladder.needs}
+        warm = (
+            turns.get(pb.TURN_KIND_WARM, 0)
+            + turns.get(pb.TURN_KIND_HISTORY, 0) * evidence.profile.workload.history_turns
+        )
+        cold_ms = turns.get(pb.TURN_KIND_COLD, 0) * cost(pb.TURN_KIND_COLD, ladder.tier)
+        return (cold_ms + warm * cost(pb.TURN_KIND_WARM, ladder.tier)) / 1000
     profile, total_ms, top = evidence.profile, 0.0, 0
     probes = quality.TIER_PROBES if checks_quality(profile) else 0
     if probes:
         lacking = max(0, quality.SHORT_PROBES - len(evidence.short_context))
-        total_ms += lacking * cost(pb.TURN_KIND_PROBE, quality.short_context_tokens(profile))
+        total_ms += lacking * cost(pb.TURN_KIND_PROBE, profile.tiers[0])
     for tier in profile.tiers:
         if FAIL in (capacity.fit(evidence, tier).verdict, capacity.clamp(evidence, tier).verdict):
             break
@@ -57,7 +63,7 @@ def remaining_s(evidence: Evidence, ladder: Ladder) -> float | None:
 def _turn_ms(evidence: Evidence, kind: pb.TurnKind.ValueType, tier: int) -> float | None:
     """Scaled from the highest tier that has such turns."""
     turns = [turn for turn in evidence.samples if turn.kind == kind and completed(turn)]
-    if not turns or kind not in _GROWTH:
+    if not turns:
         return None
     known = tier if any(turn.tier_tokens == tier for turn in turns) else max(turn.tier_tokens for turn in turns)
     median = statistics.median(turn.turn_ms for turn in turns if turn.tier_tokens == known)

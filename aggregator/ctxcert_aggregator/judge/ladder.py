@@ -109,7 +109,8 @@ def _assess(evidence: Evidence, tier: int, rules: dict[Climb, counting.Rule]) ->
         checks += latency.repeated_turns(profile, kind, score_turns(evidence, tier, kind), rule)
     if Climb.WARM in rules:
         checks.append(warm_state.reuse(evidence, tier))
-        checks += latency.history(profile, score_turns(evidence, tier, pb.TURN_KIND_HISTORY))
+        conversations = 1 if rules[Climb.WARM] == counting.SCREEN_WARM else counting.CONFIRM_CONVERSATIONS
+        checks += latency.history(profile, score_turns(evidence, tier, pb.TURN_KIND_HISTORY), conversations)
     if checks_quality(profile):
         checks.append(quality.check(evidence, tier))
         if Climb.WARM in rules:
@@ -123,9 +124,10 @@ def _needs(evidence: Evidence, rung: Rung) -> list[Need]:
     for check in rung.checks:
         if not check.need or not any(check.stops & climb for climb in open_climbs):
             continue
-        if is_stuck(evidence, rung.tokens, check.need):
-            # This climb cannot pass here any more, so nothing else is measured for its sake.
-            open_climbs = [climb for climb in open_climbs if not check.stops & climb]
-        else:
+        if not is_stuck(evidence, rung.tokens, check.need):
             needs.append(check.need)
+        elif not any(turn.tokens_estimated for turn in evidence.at(rung.tokens)):
+            # This climb cannot pass here any more, so nothing else is measured for its sake. Without token
+            # counts the probes still run, since only they can show that the input is being cut.
+            open_climbs = [climb for climb in open_climbs if not check.stops & climb]
     return needs

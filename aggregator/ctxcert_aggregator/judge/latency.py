@@ -49,17 +49,17 @@ def repeated_turns(profile: Profile, kind: pb.TurnKind.ValueType, turns: list[Sc
     return _checks(profile, kind, turns, verdict, Step(kind=kind, count=lacking, evidence_before=hits + misses))
 
 
-def history(profile: Profile, turns: list[Scored]) -> list[Check]:
-    """It passes on one whole conversation without a miss. Only its last turn has to run to full length."""
-    length, streak, whole = profile.workload.history_turns, 0, False
+def history(profile: Profile, turns: list[Scored], conversations: int) -> list[Check]:
+    """It passes on so many whole conversations without a miss. Only their last turns must run to full length."""
+    length, streak, whole = profile.workload.history_turns, 0, 0
     for turn in turns:
         position = turn.sample.history_turn
         sound = turn.hit or (not turn.missed and turn.flaw == SHORT_OUTPUT and position < length)
         streak = position if sound and position in (1, streak + 1) else 0
-        whole |= streak == length
+        whole += streak == length
     misses = tally(turns)[1]
-    verdict = FAIL if misses >= _HISTORY_MISSES_TO_FAIL else PASS if whole else INCONCLUSIVE
-    step = Step(kind=pb.TURN_KIND_HISTORY, count=1, evidence_before=misses)
+    verdict = FAIL if misses >= _HISTORY_MISSES_TO_FAIL else PASS if whole >= conversations else INCONCLUSIVE
+    step = Step(kind=pb.TURN_KIND_HISTORY, count=max(1, conversations - whole), evidence_before=whole + misses)
     return _checks(profile, pb.TURN_KIND_HISTORY, turns, verdict, step)
 
 

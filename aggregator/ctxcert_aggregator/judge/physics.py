@@ -20,7 +20,7 @@ KV_ELEMENT_BYTES = {
     "fp16": 2.0, "float16": 2.0, "bfloat16": 2.0,
 }
 # fmt: on
-_USUAL_ELEMENTS = (2.0, 2.0)
+USUAL_ELEMENTS = (2.0, 2.0)
 _SMALLEST_ELEMENTS = (0.5, 0.5)
 
 # llama.cpp's options that keep the cache or some tensors in host memory, as flags or as variables.
@@ -65,7 +65,7 @@ def kv_element_bytes(precision: str | None) -> tuple[float, float] | None:
     return KV_ELEMENT_BYTES[words[0]], KV_ELEMENT_BYTES[words[-1]]
 
 
-def kv_bytes(shape: ModelShape, tokens: int, elements: tuple[float, float] = _USUAL_ELEMENTS) -> float | None:
+def kv_bytes(shape: ModelShape, tokens: int, elements: tuple[float, float] = USUAL_ELEMENTS) -> float | None:
     """The KV cache and recurrent state of one sequence of this length."""
     if not shape.cache_layers and not shape.state_bytes:
         return None
@@ -94,7 +94,7 @@ def memory_need(cell: Cell, tier_tokens: int) -> MemoryNeed | None:
         resolved = bool(measured(cell.capacity, "weights_bytes"))
         return MemoryNeed(weights, per_token * tier_tokens, overhead, available, resolved)
     elements = kv_element_bytes(text_of(cell.facts, "kv_precision"))
-    cache = kv_bytes(cell.shape, tier_tokens, elements or _USUAL_ELEMENTS)
+    cache = kv_bytes(cell.shape, tier_tokens, elements or USUAL_ELEMENTS)
     need = MemoryNeed(weights, cache or 0, overhead, available, resolved=False)
     if weights > available:
         return need

@@ -7,7 +7,6 @@ from ctxcert.v1.policy_pb2 import Budget
 from ctxcert.v1.run_pb2 import STAGE_CONFIRM, Run, Step
 from ctxcert_aggregator.judge.evidence import FAIL, Evidence
 from ctxcert_aggregator.judge.ladder import Ladder
-from ctxcert_aggregator.judge.quality import short_context_tokens
 
 # A late turn runs on for a while, so that a near miss is reported with its real time.
 _CUTOFF = 1.5
@@ -22,7 +21,7 @@ def next_run(evidence: Evidence, ladder: Ladder) -> Run | None:
     earlier = evidence.short_context if short else evidence.at(ladder.tier)
     return Run(
         cell_id=evidence.cell.id,
-        tier_tokens=short_context_tokens(profile) if short else ladder.tier,
+        tier_tokens=profile.tiers[0] if short else ladder.tier,
         stage=ladder.stage,
         short_context=short,
         workload=profile.workload,

@@ -54,7 +54,7 @@ def issue_record(evidence: Evidence, node: str, now: datetime) -> Record:
         short_context_quality=quality.report(evidence, evidence.short_context),
         reuse_slope=[row for tier in rungs for row in slopes.reuse(evidence, tier)],
         load_ms=latency.percentiles(loads),
-        remarks=device_checks.remarks(evidence.cell, evidence.samples),
+        remarks=[*device_checks.remarks(evidence.cell, evidence.samples), *sentences.one_shot_failure(evidence)],
         hardware_class=hardware_class(evidence.cell) or "",
         profile=profile,
         provenance=_provenance(evidence),

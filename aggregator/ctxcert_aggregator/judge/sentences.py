@@ -7,6 +7,7 @@ from ctxcert.units import format_tokens
 from ctxcert.v1.cell_pb2 import RESULT_CLASS_CONTENOX_PRODUCT_PATH
 from ctxcert.v1.policy_pb2 import LEVEL_FULL
 from ctxcert.v1.record_pb2 import GateResult, Record, Reservation, TierResult
+from ctxcert.v1.sample_pb2 import CALLER_ONE_SHOT
 from ctxcert_aggregator.judge.counting import TOLERATED_MISS_RATE
 from ctxcert_aggregator.judge.evidence import FAIL, INCONCLUSIVE, PASS, Evidence
 from ctxcert_aggregator.judge.ladder import CLIMBS, Ladder
@@ -33,6 +34,11 @@ def reservations(evidence: Evidence, ladder: Ladder) -> Iterator[Reservation]:
         yield Reservation(code="placement_unchecked", sentence=sentence)
 
 
+def one_shot_failure(evidence: Evidence) -> list[str]:
+    failed = [turn for turn in evidence.samples if turn.caller == CALLER_ONE_SHOT and turn.HasField("error")]
+    return [f"A one-shot turn failed: {turn.error.message}." for turn in failed[:1]]
+
+
 def confidence(record: Record) -> str:
     claims = []
     for name, tokens in (("warm", record.warm_context), ("cold", record.cold_context)):
@@ -43,7 +49,7 @@ def confidence(record: Record) -> str:
         return ""
     return (
         f"Confidence that {1 - TOLERATED_MISS_RATE:.0%} of turns meet their budgets: {' and '.join(claims)}, "
-        "assuming that turns are independent."
+        "assuming that turns are independent. History turns are too few for a figure."
     )
 
 

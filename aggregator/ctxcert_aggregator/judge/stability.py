@@ -20,7 +20,7 @@ _NOISE_MS = 250  # contenox delivers output on a 200 ms poll
 
 def check(evidence: Evidence, tier: int) -> Check:
     samples = evidence.at(tier)
-    if faults := [turn for turn in (*samples, *evidence.short_context) if turn.error.kind in _FAULTS]:
+    if faults := [turn for turn in (*samples, *evidence.short_context) if _is_fault(turn)]:
         kind = label(pb.TurnKind, faults[0].kind)
         cause = faults[0].error.message
         return Check("stability", FAIL, f"A {kind} turn failed, and none may: {cause}; see the backend's log.")
@@ -32,6 +32,12 @@ def check(evidence: Evidence, tier: int) -> Check:
         return Check("stability", INCONCLUSIVE, "No turn was completed.")
     growth = ", and neither time nor memory kept growing" if len(warm) >= _LEAST_REPEATS else ""
     return Check("stability", PASS, f"{count} turns ended without an error{growth}.")
+
+
+def _is_fault(turn: Sample) -> bool:
+    """That contenox's one-shot command does not work is reported, but no claim rests on it."""
+    one_shots_own = turn.caller == pb.CALLER_ONE_SHOT and turn.error.kind == pb.ERROR_KIND_CALLER
+    return turn.error.kind in _FAULTS and not one_shots_own
 
 
 def _slowing(turns: Sequence[Sample]) -> str | None:

@@ -1,7 +1,7 @@
 """What one timed turn shows: a hit, a miss, or nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ctxcert.messages import measured
 from ctxcert.tiers import tolerance_tokens
@@ -11,9 +11,11 @@ from ctxcert.v1.sample_pb2 import Sample
 from ctxcert_aggregator.judge.evidence import Evidence, disturbance
 
 FULL_OUTPUT = 0.9
-REUSED_SHARE = 0.9
+# The history's stable context is short, and a cache that keeps whole blocks loses a larger share of it.
+_REUSED_SHARE, _HISTORY_REUSED_SHARE = 0.9, 0.7
 _PREFILLED_SHARE = 0.8  # of the new text; its first tokens may match the last turn's by chance
 _LEAST_TOKENS_TO_TIME = 8
+_CUT_OFF = "a tighter budget had cut the slow turns off"
 SHORT_OUTPUT = "the model stopped early; lower output_tokens"
 
 
@@ -58,12 +60,16 @@ def cold_prefill_ms(samples: Sequence[Sample]) -> float | None:
     return min(rates, default=None)
 
 
+def reused_share(sample: Sample) -> float:
+    return _HISTORY_REUSED_SHARE if sample.kind == pb.TURN_KIND_HISTORY else _REUSED_SHARE
+
+
 def stable_reused(sample: Sample, cold_ms_per_token: float | None) -> bool | None:
     """By the backend's counter, or else from timing. None when neither tells."""
     reused, stable = measured(sample, "reused_tokens"), measured(sample, "stable_tokens")
     prefill_ms, sent = measured(sample, "prefill_ms"), measured(sample, "sent_tokens")
     if reused is not None and stable is not None:
-        return reused >= REUSED_SHARE * stable
+        return reused >= reused_share(sample) * stable
     if prefill_ms is None or cold_ms_per_token is None or not stable or not sent:
         return None
     # A backend may compute the history again and still have reused the stable part.
@@ -83,7 +89,20 @@ def score_turns(evidence: Evidence, tier: int, kind: pb.TurnKind.ValueType) -> l
         figures = _figures(sample)
         missed = tuple(gate for gate, figure in figures.items() if figure is not None and figure > allowed[gate])
         scored.append(Scored(sample, figures, missed, _flaw(evidence.profile, sample, cold_rate)))
-    return scored
+    return _without_survivors(evidence, kind, scored)
+
+
+def _without_survivors(evidence: Evidence, kind: pb.TurnKind.ValueType, scored: list[Scored]) -> list[Scored]:
+    """Where a tighter budget cut the slow turns off, the quick ones that it let through are no fair sample."""
+    if not any(turn.flaw == _CUT_OFF and not turn.missed for turn in scored):
+        return scored
+    allowed = limits(evidence.profile, kind)
+    fair = set()
+    for past in evidence.runs:
+        cutoff = past.run.cold_cutoff if kind == pb.TURN_KIND_COLD else past.run.warm_cutoff
+        if cutoff.first_output_ms >= allowed["first_output"] and cutoff.turn_ms >= allowed["turn"]:
+            fair.add(past.run.id)
+    return [turn if turn.sample.run_id in fair else replace(turn, flaw=turn.flaw or _CUT_OFF) for turn in scored]
 
 
 def _thrown_out(sample: Sample) -> str | None:
@@ -108,7 +127,7 @@ def _figures(sample: Sample) -> dict[str, float | None]:
 
 def _flaw(profile: Profile, sample: Sample, cold_rate: float | None) -> str | None:
     if not completed(sample):
-        return "it was cancelled under a tighter budget"
+        return _CUT_OFF
     tokens = measured(sample, "completion_tokens")
     if tokens is None or not sample.HasField("prompt_tokens") or sample.tokens_estimated:
         return "the backend gave no token counts; make it report usage in streams"

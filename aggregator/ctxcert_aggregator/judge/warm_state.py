@@ -14,7 +14,7 @@ from ctxcert_aggregator.judge.evidence import (
     Need,
     disturbance,
 )
-from ctxcert_aggregator.judge.turns import REUSED_SHARE, cold_prefill_ms, completed, stable_reused
+from ctxcert_aggregator.judge.turns import cold_prefill_ms, completed, reused_share, stable_reused
 
 # Once can be another client's request slipping in between two of ours. That turn is no hit either.
 _LOSSES_TO_FAIL = 2
@@ -39,7 +39,7 @@ def reuse(evidence: Evidence, tier: int) -> Check:
 def _loss_sentence(lost: list[pb.Sample], count: int, cold_rate: float | None) -> str:
     last = lost[-1]
     if last.HasField("reused_tokens"):
-        figure = f"reused {last.reused_tokens} of {last.stable_tokens} stable tokens, and {REUSED_SHARE:.0%} are needed"
+        figure = f"reused {last.reused_tokens} of {last.stable_tokens} stable tokens, under {reused_share(last):.0%}"
     else:
         cold_ms = format_ms((cold_rate or 0) * last.sent_tokens)
         figure = f"took {format_ms(last.prefill_ms)} to prefill against {cold_ms} cold (inferred from timing)"

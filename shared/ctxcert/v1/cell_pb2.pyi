@@ -135,7 +135,7 @@ class Cell(_message.Message):
     result_class: Global___ResultClass.ValueType
     """The route that the agent measures this cell by."""
     backend_instance: _builtins.str
-    """Changes whenever the backend restarts; empty when that cannot be seen. No part of the id."""
+    """Changes whenever the backend restarts, where that can be seen. Samples are not reused across a change."""
     @_builtins.property
     def facts(self) -> _containers.MessageMap[_builtins.str, _fact_pb2.Fact]:
         """The known facts, by the names in docs/facts.md."""

@@ -142,6 +142,7 @@ class ModelShape(_message.Message):
     CACHE_LAYERS_FIELD_NUMBER: _builtins.int
     STATE_BYTES_FIELD_NUMBER: _builtins.int
     KNOWN_ARCHITECTURE_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
     weights_bytes: _builtins.float
     """Size of all weights."""
     unread_bytes: _builtins.float
@@ -154,6 +155,8 @@ class ModelShape(_message.Message):
     """The state of recurrent layers, which does not grow with the context."""
     known_architecture: _builtins.bool
     """True when ctxcert knows this architecture's cache layout. Otherwise the cache figures are a guess."""
+    layers: _builtins.int
+    """The number of layers, with a cache or without."""
     @_builtins.property
     def cache_layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheLayers]:
         """The layers that keep a KV cache."""
@@ -168,15 +171,18 @@ class ModelShape(_message.Message):
         cache_layers: _abc.Iterable[Global___CacheLayers] | None = ...,
         state_bytes: _builtins.float | None = ...,
         known_architecture: _builtins.bool = ...,
+        layers: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_expert_bytes", b"_expert_bytes", "_expert_share", b"_expert_share", "_state_bytes", b"_state_bytes", "_unread_bytes", b"_unread_bytes", "_weights_bytes", b"_weights_bytes", "expert_bytes", b"expert_bytes", "expert_share", b"expert_share", "state_bytes", b"state_bytes", "unread_bytes", b"unread_bytes", "weights_bytes", b"weights_bytes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_expert_bytes", b"_expert_bytes", "_expert_share", b"_expert_share", "_layers", b"_layers", "_state_bytes", b"_state_bytes", "_unread_bytes", b"_unread_bytes", "_weights_bytes", b"_weights_bytes", "expert_bytes", b"expert_bytes", "expert_share", b"expert_share", "layers", b"layers", "state_bytes", b"state_bytes", "unread_bytes", b"unread_bytes", "weights_bytes", b"weights_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expert_bytes", b"_expert_bytes", "_expert_share", b"_expert_share", "_state_bytes", b"_state_bytes", "_unread_bytes", b"_unread_bytes", "_weights_bytes", b"_weights_bytes", "cache_layers", b"cache_layers", "expert_bytes", b"expert_bytes", "expert_share", b"expert_share", "known_architecture", b"known_architecture", "state_bytes", b"state_bytes", "unread_bytes", b"unread_bytes", "weights_bytes", b"weights_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expert_bytes", b"_expert_bytes", "_expert_share", b"_expert_share", "_layers", b"_layers", "_state_bytes", b"_state_bytes", "_unread_bytes", b"_unread_bytes", "_weights_bytes", b"_weights_bytes", "cache_layers", b"cache_layers", "expert_bytes", b"expert_bytes", "expert_share", b"expert_share", "known_architecture", b"known_architecture", "layers", b"layers", "state_bytes", b"state_bytes", "unread_bytes", b"unread_bytes", "weights_bytes", b"weights_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__expert_bytes: _TypeAlias = _typing.Literal["expert_bytes"]  # noqa: Y015
     _WhichOneofArgType__expert_bytes: _TypeAlias = _typing.Literal["_expert_bytes", b"_expert_bytes"]  # noqa: Y015
     _WhichOneofReturnType__expert_share: _TypeAlias = _typing.Literal["expert_share"]  # noqa: Y015
     _WhichOneofArgType__expert_share: _TypeAlias = _typing.Literal["_expert_share", b"_expert_share"]  # noqa: Y015
+    _WhichOneofReturnType__layers: _TypeAlias = _typing.Literal["layers"]  # noqa: Y015
+    _WhichOneofArgType__layers: _TypeAlias = _typing.Literal["_layers", b"_layers"]  # noqa: Y015
     _WhichOneofReturnType__state_bytes: _TypeAlias = _typing.Literal["state_bytes"]  # noqa: Y015
     _WhichOneofArgType__state_bytes: _TypeAlias = _typing.Literal["_state_bytes", b"_state_bytes"]  # noqa: Y015
     _WhichOneofReturnType__unread_bytes: _TypeAlias = _typing.Literal["unread_bytes"]  # noqa: Y015
@@ -187,6 +193,8 @@ class ModelShape(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__expert_bytes) -> _WhichOneofReturnType__expert_bytes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__expert_share) -> _WhichOneofReturnType__expert_share | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__layers) -> _WhichOneofReturnType__layers | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__state_bytes) -> _WhichOneofReturnType__state_bytes | None: ...
     @_typing.overload

@@ -369,7 +369,7 @@ class Sample(_message.Message):
     index: _builtins.int
     """Its position in that run, from 0. With the run id, it identifies the sample."""
     tier_tokens: _builtins.int
-    """The tier; for a short-context probe, the size of that context."""
+    """The tier. A short-context probe carries the ladder's first, and does not fill it."""
     kind: Global___TurnKind.ValueType
     """What the turn is for."""
     caller: Global___Caller.ValueType
