@@ -1,96 +1,76 @@
-"""The agent's main loop: report the cells, then carry out one run at a time."""
+"""The agent's process: watch the backends, stay linked to the aggregator, and carry out one run at a time."""
 
 import asyncio
-import tempfile
+import contextlib
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 
 import grpc
-import structlog
 
-from ctxcert.errors import CannotMeasure, ConfigError
-from ctxcert.facts import changed_facts
-from ctxcert.v1.agent_service_pb2 import AgentMessage, Inventory
-from ctxcert.v1.agent_service_pb2_grpc import AgentServiceStub
-from ctxcert.v1.run_pb2 import Run, RunEnd
-from ctxcert.v1.sample_pb2 import ERROR_KIND_CELL_CHANGED, ERROR_KIND_SETUP, Error, Sample
-from ctxcert_agent.assignment import Assignment
-from ctxcert_agent.config import AgentConfig
-from ctxcert_agent.failure import Failure
-from ctxcert_agent.inventory import Found, find_cell
-from ctxcert_agent.supervisor import OnSample, supervise
+from ctxcert import state
+from ctxcert.service import report_to_systemd, run_together
+from ctxcert.v1.agent_service_pb2 import Inventory
+from ctxcert_agent.config import Target
+from ctxcert_agent.fleet.credentials import Credentials
+from ctxcert_agent.fleet.drain import Drain
+from ctxcert_agent.fleet.link import Link
+from ctxcert_agent.fleet.runner import Runner
+from ctxcert_agent.fleet.settings import Settings, Source, load_settings
+from ctxcert_agent.fleet.spool import Spool
+from ctxcert_agent.fleet.watch import Watch
 
-log = structlog.get_logger()
+_LINGER_S = 5  # a job's next run comes at once, and need not drain the server again
 
 
-async def run(config: AgentConfig) -> None:
-    """Serve until cancelled, or until the aggregator hangs up."""
-    inventory, cells = Inventory(node=config.node), {}
-    for target in config.targets:
+async def run(config: Path, state_dir: Path) -> None:
+    """Serve a fleet until cancelled."""
+    with state.own(state_dir):
+        drain = Drain(state_dir)
+        await drain.restore()  # before anything that could keep us from starting
+        settings = load_settings(config, state_dir)
+        credentials = Credentials(state_dir, settings.aggregator)
         try:
-            found = await find_cell(target, _cache_dir(config))
-        except Failure as failure:
-            inventory.problems.append(failure.as_error())
-        else:
-            inventory.cells.append(found.cell)
-            cells[found.cell.id] = found
-
-    try:
-        await _work(config, inventory, cells)
-    except* grpc.aio.AioRpcError as refusals:
-        refusal = refusals.exceptions[0]
-        assert isinstance(refusal, grpc.aio.AioRpcError)
-        raise CannotMeasure(f"the aggregator hung up: {refusal.details()}") from None
+            serving = _serve(credentials.node, settings, drain, lambda link: link.keep_connected(credentials))
+            await run_together(serving, report_to_systemd())
+        finally:
+            await drain.restore()
 
 
-async def _work(config: AgentConfig, inventory: Inventory, cells: dict[str, Found]) -> None:
-    async with grpc.aio.insecure_channel(config.aggregator) as channel, asyncio.TaskGroup() as tasks:
-        stream = AgentServiceStub(channel).Work(wait_for_ready=True)
-        stops: dict[str, asyncio.Event] = {}
-        device = asyncio.Lock()
-
-        async def send_sample(sample: Sample) -> None:
-            await stream.write(AgentMessage(sample=sample))
-
-        async def carry_out(assigned: Run) -> None:
-            async with device:
-                log.info("run started", run=assigned.id, tier_tokens=assigned.tier_tokens)
-                end = await _measure(config, cells, assigned, send_sample, stops[assigned.id])
-                del stops[assigned.id]
-                await stream.write(AgentMessage(run_end=end))
-
-        await stream.write(AgentMessage(inventory=inventory))
-        async for message in stream:
-            if message.HasField("run"):
-                stops[message.run.id] = asyncio.Event()
-                tasks.create_task(carry_out(message.run))
-            elif message.stop_run_id in stops:
-                stops[message.stop_run_id].set()
+async def run_private(node: str, target: Target, address: str, state_dir: Path) -> None:
+    """Serve `ctxcert certify` until cancelled, or until its aggregator hangs up."""
+    settings = Settings(state_dir, [Source(target)], labels={}, attended=True)
+    await _serve(node, settings, Drain(state_dir), lambda link: link.connect(grpc.aio.insecure_channel(address)))
 
 
-async def _measure(
-    config: AgentConfig, cells: dict[str, Found], assigned: Run, on_sample: OnSample, stop: asyncio.Event
-) -> RunEnd:
-    found = cells.get(assigned.cell_id)
-    if found is None:
-        return RunEnd(run_id=assigned.id, error=Error(kind=ERROR_KIND_SETUP, message="this node has no such cell"))
-    # Not under the state directory: contenox adopts settings from the folders above its own, such as a home.
-    with tempfile.TemporaryDirectory(prefix="ctxcert-") as scratch:
-        assignment = Assignment(assigned, found.cell, found.target, found.pids, _cache_dir(config), Path(scratch))
-        end = await supervise(assignment, on_sample, stop)
-    try:
-        now = await find_cell(found.target, _cache_dir(config))
-    except Failure:
-        return end  # gone is not changed
-    except ConfigError as error:
-        change = str(error)
-    else:
-        if now.cell.id == found.cell.id:
-            cells[now.cell.id] = now  # a restart gives it other processes
-            return end
-        change = ", ".join(changed_facts(found.cell, now.cell))
-    message = f"the cell changed during the measurement: {change}"
-    return RunEnd(run_id=assigned.id, error=Error(kind=ERROR_KIND_CELL_CHANGED, message=message))
+async def _serve(
+    node: str, settings: Settings, drain: Drain, connect: Callable[[Link], Coroutine[None, None, None]]
+) -> None:
+    spool, watches = Spool(settings.state_dir), [Watch(source, settings) for source in settings.sources]
+
+    def inventory() -> Inventory | None:
+        """Only when every backend has been looked at, since a cell that is left out goes stale."""
+        reports = [watch.report for watch in watches if watch.report]
+        hindrance = "" if settings.attended else runner.hindrance()  # there, it ends the run and is shown
+        return Inventory(backends=reports, hindrance=hindrance) if len(reports) == len(watches) else None
+
+    link = Link(node, settings, spool, inventory)
+    runner = Runner(settings, watches, spool, drain, link.send_news)
+
+    async def work() -> None:
+        await run_together(*(watch.check() for watch in watches))
+        runner.close_interrupted()
+        link.send_news()
+        checks = [] if settings.attended else [watch.keep_checking(link.send_news) for watch in watches]
+        await run_together(_take_runs(link, runner, drain, settings), link.keep_reporting(), *checks)
+
+    await run_together(connect(link), work())
 
 
-def _cache_dir(config: AgentConfig) -> Path:
-    return config.state_dir / "cache"
+async def _take_runs(link: Link, runner: Runner, drain: Drain, settings: Settings) -> None:
+    while True:
+        task = None
+        patience_s = settings.check_interval_s if drain.hindrance else _LINGER_S if drain.is_owed else None
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience_s):
+                task = await link.next_task()
+        await (runner.carry_out(task) if task else drain.restore())

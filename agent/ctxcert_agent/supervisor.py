@@ -1,12 +1,12 @@
-"""Starting a worker, passing on what it says, and making sure that nothing of it remains."""
+"""Starting a worker or an operator's command, and making sure that nothing of it remains."""
 
 import asyncio
 import contextlib
 import os
 import signal
 import sys
-from asyncio.subprocess import PIPE, Process
-from collections.abc import Awaitable, Callable
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from collections.abc import Awaitable, Callable, Sequence
 
 from google.protobuf import json_format
 
@@ -55,3 +55,21 @@ async def _reap(worker: Process) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(worker.pid, signal.SIGKILL)
     await worker.wait()
+
+
+async def run_command(argv: Sequence[str], limit_s: float) -> str | None:
+    """What went wrong, if anything. Its output goes to our log, and what it leaves running on success is its own."""
+    try:
+        command = await asyncio.create_subprocess_exec(*argv, stdin=DEVNULL, stdout=2, start_new_session=True)
+    except OSError as error:
+        return f"{argv[0]} could not be started: {error.strerror}"
+    try:
+        status = await asyncio.wait_for(command.wait(), limit_s)
+    except TimeoutError:
+        return f"did not end within {limit_s:.0f} s"
+    finally:
+        if command.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(command.pid, signal.SIGKILL)
+            await command.wait()
+    return f"ended with status {status}" if status else None

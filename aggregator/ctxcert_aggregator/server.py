@@ -1,55 +1,143 @@
-"""The aggregator's process: one store behind the gRPC services."""
+"""The aggregator's process: one store and one scheduler behind the gRPC services."""
 
 import asyncio
 import contextlib
-import fcntl
-from collections.abc import Iterator
+import errno
+import os
+import socket
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import grpc
+import structlog
 
-from ctxcert.config import Section
+from ctxcert import state
 from ctxcert.errors import CannotMeasure, ConfigError
+from ctxcert.network import server_options, split_address
+from ctxcert.service import report_to_systemd, run_together
+from ctxcert.v1.admin_service_pb2_grpc import add_AdminServiceServicer_to_server
 from ctxcert.v1.agent_service_pb2_grpc import add_AgentServiceServicer_to_server
 from ctxcert.v1.control_service_pb2_grpc import add_ControlServiceServicer_to_server
-from ctxcert_aggregator.nodes import Nodes
+from ctxcert.v1.identity_service_pb2_grpc import add_IdentityServiceServicer_to_server
+from ctxcert_aggregator.authority import load_authority
+from ctxcert_aggregator.config import AggregatorConfig, Rules
+from ctxcert_aggregator.schedule.scheduler import Scheduler
+from ctxcert_aggregator.services import access
+from ctxcert_aggregator.services.admin import Admin
 from ctxcert_aggregator.services.agents import Agents
 from ctxcert_aggregator.services.control import Control
-from ctxcert_aggregator.store.store import Store
+from ctxcert_aggregator.services.identities import Identities
+from ctxcert_aggregator.sessions import Sessions
+from ctxcert_aggregator.store import jobs, policy, upkeep
+from ctxcert_aggregator.store.audit import Act
+from ctxcert_aggregator.store.core import Store, StoreFailed
+from ctxcert_aggregator.store.schema import STORE_FILE
+
+log = structlog.get_logger()
+
+_UPKEEP_S = 3600
+_JOIN_LIMITS = [("grpc.max_receive_message_length", 16 * 1024)]  # anyone may call there
 
 
-class AggregatorConfig(Section):
-    socket: Path  # whoever can open it is trusted, so it belongs in a private folder
-    state_dir: Path
-
-
-async def run(config: AggregatorConfig) -> None:
-    """Serve until cancelled."""
-    with _own(config.state_dir):
-        async with Store(config.state_dir / "ctxcert.db") as store:
-            nodes = Nodes()
-            server = grpc.aio.server()
-            add_AgentServiceServicer_to_server(Agents(store, nodes), server)
-            add_ControlServiceServicer_to_server(Control(store, nodes), server)
-            server.add_insecure_port(f"unix:{config.socket}")
-            await server.start()
-            try:
-                await asyncio.Event().wait()
-            finally:
-                await server.stop(grace=1)
-
-
-@contextlib.contextmanager
-def _own(state_dir: Path) -> Iterator[None]:
-    """Two at once would migrate the same store, and spoil each other's timings."""
-    try:
-        state_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
-        lock = (state_dir / "lock").open("w")
-    except OSError as error:
-        raise ConfigError(f"cannot use the state directory {state_dir}: {error.strerror}") from None
-    with lock:
+async def run(config: AggregatorConfig, state_dir: Path) -> None:
+    """Serve a fleet until cancelled."""
+    authority = load_authority(state_dir)
+    if not (state_dir / STORE_FILE).exists():  # an empty one would give out the same sequence numbers again
+        raise ConfigError(f"{state_dir / STORE_FILE} is missing; restore a backup into an empty state directory")
+    for port in config.ports:
+        _check_free(config.listen_address(port))
+    async with _core(state_dir, config) as (store, sessions, scheduler):
+        # After an upgrade of the judge, this has the stored evidence judged again.
+        await policy.apply(store, await policy.profiles(store), config.fleet_level, Act(datetime.now(UTC)))
+        identities = Identities(store, sessions, authority, config)
+        admin = Admin(store, sessions, scheduler, config, authority.pin)
+        fleet = grpc.aio.server(interceptors=[access.Guard(access.by_identity(store))], options=server_options())
+        door = grpc.aio.server(
+            interceptors=[access.Guard(access.stranger)],
+            options=server_options() + _JOIN_LIMITS,
+            maximum_concurrent_rpcs=256,
+        )
+        local = grpc.aio.server(interceptors=[access.Guard(access.local_admin)])
+        add_AgentServiceServicer_to_server(Agents(store, sessions, scheduler), fleet)
+        for server in (fleet, local):
+            add_AdminServiceServicer_to_server(admin, server)
+        for server in (fleet, door, local):
+            add_IdentityServiceServicer_to_server(identities, server)
+        lifetime = timedelta(days=config.identity_days)
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CannotMeasure(f"another ctxcert is using {state_dir}; wait for it to finish") from None
+            for server, port in zip((fleet, door), config.ports, strict=True):
+                credentials = authority.server_credentials(config.host, lifetime, mutual=server is fleet)
+                server.add_secure_port(config.listen_address(port), credentials)
+            _bind_privately(local, state_dir / state.ADMIN_SOCKET)
+        except RuntimeError as error:
+            raise CannotMeasure(f"cannot listen: {error}") from None
+        async with _serving(fleet, door, local):
+            log.info("aggregator ready", address=config.address, join_port=config.ports[1], state_dir=str(state_dir))
+            await run_together(scheduler.run(), _keep_up(store, config), report_to_systemd())
+
+
+async def run_private(path: Path, state_dir: Path) -> None:
+    """Serve `ctxcert certify` until cancelled. The socket trusts all comers, so its folder must be private."""
+    async with _core(state_dir, Rules()) as (store, sessions, scheduler):
+        if await policy.profiles(store):
+            raise ConfigError(f"{state_dir} belongs to a fleet's aggregator; pass another --state-dir")
+        await jobs.drop_attended(store)
+        server = grpc.aio.server()
+        add_AgentServiceServicer_to_server(Agents(store, sessions, scheduler), server)
+        add_ControlServiceServicer_to_server(Control(store, sessions, scheduler), server)
+        server.add_insecure_port(f"unix:{path}")
+        async with _serving(server):
+            await scheduler.run()
+
+
+@contextlib.asynccontextmanager
+async def _core(state_dir: Path, rules: Rules) -> AsyncIterator[tuple[Store, Sessions, Scheduler]]:
+    with state.own(state_dir):
+        async with Store(state_dir / STORE_FILE) as store:
+            sessions = Sessions()
+            yield store, sessions, Scheduler(store, sessions, rules)
+
+
+@contextlib.asynccontextmanager
+async def _serving(*servers: grpc.aio.Server) -> AsyncIterator[None]:
+    try:
+        for server in servers:
+            await server.start()
         yield
+    finally:
+        await asyncio.gather(*(server.stop(grace=0.2) for server in servers))
+
+
+def _check_free(address: str) -> None:
+    """gRPC says only that binding failed."""
+    host, port = split_address(address)
+    both = host == "::" and socket.has_dualstack_ipv6()
+    host = "" if host == "::" else host
+    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family, dualstack_ipv6=both).close()
+    except OSError as error:
+        in_use = "address in use; is an aggregator running already?"
+        cause = in_use if error.errno == errno.EADDRINUSE else os.strerror(error.errno or 0)
+        raise CannotMeasure(f"cannot listen on {address}: {cause}") from None
+
+
+def _bind_privately(server: grpc.aio.Server, path: Path) -> None:
+    if len(os.fsencode(path.absolute())) > 100:
+        raise ConfigError(f"the path {path} is too long for a socket; pass a shorter --state-dir")
+    before = os.umask(0o077)
+    try:
+        server.add_insecure_port(f"unix:{path.absolute()}")
+    finally:
+        os.umask(before)
+
+
+async def _keep_up(store: Store, rules: Rules) -> None:
+    while True:
+        try:
+            while await upkeep.prune(store, timedelta(days=rules.keep_samples_days), datetime.now(UTC)):
+                pass
+        except StoreFailed as error:
+            log.error("pruning failed", error=str(error))
+        await asyncio.sleep(_UPKEEP_S)

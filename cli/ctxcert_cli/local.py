@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 import tempfile
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -20,12 +20,13 @@ from ctxcert.v1.control_service_pb2_grpc import ControlServiceStub
 from ctxcert.v1.policy_pb2 import LEVEL_FULL, LEVEL_QUICK
 from ctxcert.v1.record_pb2 import VERDICT_FAIL, VERDICT_PASS, Record
 from ctxcert_agent import daemon
-from ctxcert_agent.config import AgentConfig, Target
+from ctxcert_agent.config import Target
 from ctxcert_agent.discovery import find_backend
 from ctxcert_aggregator import server
 from ctxcert_cli.demo.setup import demo_target
 from ctxcert_cli.progress import Display
 from ctxcert_cli.request import Options, profile_for, target_for
+from ctxcert_cli.signals import until_signalled
 from ctxcert_cli.tables import print_record
 
 
@@ -43,7 +44,7 @@ def certify_here(options: Options) -> int:
     )
     target = target_for(options)
     with Display(request) as display:
-        result = asyncio.run(_until_signalled(_certify(options, target, request, display)))
+        result = asyncio.run(until_signalled(_certify(options, target, request, display)))
     if isinstance(result, signal.Signals):
         click.echo(f"Stopped. The {display.samples_taken} samples taken are kept in {options.state_dir}.", err=True)
         return 128 + result
@@ -63,22 +64,6 @@ def exit_status(record: Record, required: int) -> int:
     return 1 if stopped and stopped.verdict == VERDICT_FAIL and below < required else 3
 
 
-async def _until_signalled(work: Coroutine[None, None, Record]) -> Record | signal.Signals:
-    """A second signal changes nothing, so that the clean-up which ends the children is never cut short."""
-    task, received = asyncio.create_task(work), list[signal.Signals]()
-
-    def stop(number: signal.Signals) -> None:
-        if not received:
-            received.append(number)
-            task.cancel()
-
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup is respected
-            asyncio.get_running_loop().add_signal_handler(number, stop, number)
-    await asyncio.wait([task])
-    return received[0] if received and task.cancelled() else task.result()
-
-
 async def _certify(options: Options, target: Target, request: CertifyRequest, display: Display) -> Record:
     async with contextlib.AsyncExitStack() as stack:
         if options.demo:
@@ -95,14 +80,12 @@ async def certify(
     with tempfile.TemporaryDirectory(prefix="ctxcert-") as private:
         path = Path(private) / "socket"
         address = f"unix:{path}"
-        agent = AgentConfig(node=request.node, aggregator=address, state_dir=state_dir, targets=[target])
-        aggregator = server.AggregatorConfig(socket=path, state_dir=state_dir)
-        tasks: list[asyncio.Task[Record | None]] = [asyncio.create_task(server.run(aggregator))]
+        tasks: list[asyncio.Task[Record | None]] = [asyncio.create_task(server.run_private(path, state_dir))]
         try:
             while not path.exists() and not tasks[0].done():
                 await asyncio.sleep(0.005)
             if not tasks[0].done():
-                tasks.append(asyncio.create_task(daemon.run(agent)))
+                tasks.append(asyncio.create_task(daemon.run_private(request.node, target, address, state_dir)))
                 tasks.append(asyncio.create_task(_follow(address, request, on_progress)))
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             result = next(task for task in tasks if task.done()).result()

@@ -9,10 +9,15 @@ from ctxcert import __version__
 from ctxcert.errors import ExpectedError
 from ctxcert_cli.certify import certify
 from ctxcert_cli.fit import fit
+from ctxcert_cli.fleet import access, agent, aggregator, certs, doctor, nodes, work
 from ctxcert_cli.hardware import hardware
 
+_ONE_HOST = [certify, hardware, fit]
+_SERVICES = [aggregator.aggregator, agent.agent, doctor.doctor]
+_ADMIN = [access.token, access.login, access.audit, nodes.nodes, certs.certs, work.policy, work.recertify]
 
-@click.group(commands=[certify, hardware, fit], context_settings={"help_option_names": ["-h", "--help"]})
+
+@click.group(commands=[*_ONE_HOST, *_SERVICES, *_ADMIN], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="ctxcert")
 def cli() -> None:
     """Find out how much context this machine really serves with a model: fast enough and correctly."""

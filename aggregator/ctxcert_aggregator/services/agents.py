@@ -1,89 +1,121 @@
 """The service that agents dial."""
 
 import asyncio
-import math
 from collections.abc import AsyncIterator
+from datetime import UTC, datetime
 
 import grpc
-from google.protobuf.message import Message
+import structlog
 
-from ctxcert.errors import CannotMeasure
-from ctxcert.v1.agent_service_pb2 import Ack, AgentMessage, AggregatorMessage
+from ctxcert.times import stamp
+from ctxcert.v1.agent_service_pb2 import Ack, AgentMessage, AggregatorMessage, Hello, Inventory, Welcome
 from ctxcert.v1.agent_service_pb2_grpc import AgentServiceServicer
 from ctxcert.v1.run_pb2 import RunEnd
-from ctxcert.v1.sample_pb2 import Sample
-from ctxcert_aggregator.nodes import Assigned, Node, Nodes
-from ctxcert_aggregator.store.store import Store
+from ctxcert.v1.sample_pb2 import ERROR_KIND_CELL_CHANGED, Error, Sample
+from ctxcert_aggregator.judge.intake import nonsense_in, problem_with_inventory
+from ctxcert_aggregator.schedule.scheduler import Scheduler
+from ctxcert_aggregator.services.access import Context, Peer, check_expiry, peer
+from ctxcert_aggregator.sessions import Session, Sessions
+from ctxcert_aggregator.store import cells, members, runs
+from ctxcert_aggregator.store.core import Refused, Store
 
-Context = grpc.aio.ServicerContext[AgentMessage, AggregatorMessage]
+log = structlog.get_logger()
 
-
-class Refused(Exception):
-    pass
+_LONGEST_INTERVAL_S = 86_400
 
 
 class Agents(AgentServiceServicer):
-    def __init__(self, store: Store, nodes: Nodes) -> None:
+    def __init__(self, store: Store, sessions: Sessions, scheduler: Scheduler) -> None:
         self._store = store
-        self._nodes = nodes
+        self._sessions = sessions
+        self._scheduler = scheduler
 
     async def Work(self, request_iterator: AsyncIterator[AgentMessage], context: Context) -> None:  # type: ignore[override]
         messages = aiter(request_iterator)
-        inventory = (await anext(messages, AgentMessage())).inventory
-        if not inventory.node:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the first message must be a node's inventory")
-        if inventory.node in self._nodes:
-            await context.abort(grpc.StatusCode.ALREADY_EXISTS, f"{inventory.node} is already connected")
-        node = self._nodes.join(inventory)
-        sender = asyncio.create_task(_send(node, context))
+        hello = (await anext(messages, AgentMessage())).hello
+        caller = peer.get(Peer())  # there is none on the private socket of `ctxcert certify`
+        session = await self._greet(hello, caller, context)
+        receiver = asyncio.create_task(self._receive(hello.node, caller, session, messages))
+        receiver.add_done_callback(lambda _: session.outbox.put_nowait(""))
         try:
-            async for message in messages:
-                if message.HasField("sample"):
-                    await self._take_sample(node, message.sample)
-                elif message.HasField("run_end"):
-                    await self._end_run(node, message.run_end)
-        except Refused as refusal:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(refusal))
-        except CannotMeasure as error:
-            await context.abort(grpc.StatusCode.INTERNAL, str(error))
+            while not isinstance(message := await session.outbox.get(), str):
+                await context.write(message)
+            if message:
+                await context.abort(grpc.StatusCode.ABORTED, message)
+            await receiver
         finally:
-            sender.cancel()
-            self._nodes.leave(node)
+            receiver.cancel()
+            self._leave(hello.node, session)
+            log.info("agent left", node=hello.node)
 
-    async def _take_sample(self, node: Node, sample: Sample) -> None:
-        assigned = _assigned(node, sample.run_id)
-        run = assigned.run
-        if (sample.tier_tokens, sample.short_context) != (run.tier_tokens, run.short_context):
-            raise Refused(f"run {run.id} was assigned at another tier")
-        if name := _impossible_figure(sample):
-            raise Refused(f"sample {run.id}/{sample.index} has a negative or non-finite {name}")
-        if await self._store.add_sample(sample):
-            assigned.results.put_nowait(sample)
-        node.outbox.put_nowait(AggregatorMessage(ack=Ack(run_id=run.id, index=sample.index)))
+    async def _greet(self, hello: Hello, caller: Peer, context: Context) -> Session:
+        if not hello.node or not 0 < hello.check_interval_s <= _LONGEST_INTERVAL_S:
+            raise Refused("the first message must be a hello with a node and a check interval")
+        if caller.name and hello.node != caller.name:
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"{caller.name} may not speak for {hello.node[:64]}")
+        if not caller.name:
+            await members.add_local_node(self._store, hello.node)
+        session, earlier = Session(hello.process), self._sessions.get(hello.node)
+        has_rival = earlier is not None and earlier.process != hello.process
+        if not has_rival:  # the place is taken before the first await, so that two cannot both find it free
+            self._sessions.hang_up(hello.node, "the agent opened another stream")
+            self._sessions[hello.node] = session
+        now = datetime.now(UTC)
+        session.send(AggregatorMessage(welcome=Welcome(sent_at=stamp(now), lease_s=runs.LEASE.total_seconds())))
+        try:
+            if caller.name:  # it may have been removed while its stream waited for this hello
+                await members.admit(self._store, caller.name, caller.enrolment)
+            if refusal := await members.greet(self._store, hello, has_rival, now):
+                log.warning("agent refused", node=hello.node, peer=context.peer(), reason=refusal)
+                await context.abort(grpc.StatusCode.ALREADY_EXISTS, refusal)
+        except BaseException:
+            self._leave(hello.node, session)
+            raise
+        log.info("agent connected", node=hello.node, peer=context.peer())
+        return session
 
-    async def _end_run(self, node: Node, end: RunEnd) -> None:
-        assigned = _assigned(node, end.run_id)
-        await self._store.end_run(end)
-        del node.assigned[end.run_id]
-        assigned.results.put_nowait(end)
+    def _leave(self, node: str, session: Session) -> None:
+        if self._sessions.get(node) is session:
+            del self._sessions[node]
 
+    async def _receive(self, node: str, caller: Peer, session: Session, messages: AsyncIterator[AgentMessage]) -> None:
+        async for message in messages:
+            check_expiry(caller)
+            if self._sessions.get(node) is not session:
+                return
+            if message.HasField("inventory"):
+                await self._take_inventory(node, session, message.inventory)
+            elif message.HasField("sample"):
+                session.send(AggregatorMessage(ack=await self._take_sample(node, message.sample)))
+            elif message.HasField("run_end"):
+                session.send(AggregatorMessage(ack=await self._end_run(node, message.run_end)))
+                self._scheduler.wake()
 
-async def _send(node: Node, context: Context) -> None:
-    while True:
-        await context.write(await node.outbox.get())
+    async def _take_inventory(self, node: str, session: Session, inventory: Inventory) -> None:
+        if problem := problem_with_inventory(inventory):
+            # It cannot be told what the node has now, so its records may not stay valid.
+            unreadable = Inventory(hindrance=problem, sent_at=inventory.sent_at)
+            await cells.take_inventory(self._store, node, unreadable, datetime.now(UTC))
+            raise Refused(problem)
+        if await cells.take_inventory(self._store, node, inventory, datetime.now(UTC)) or not session.reported.is_set():
+            session.reported.set()
+            self._scheduler.wake()
 
+    async def _take_sample(self, node: str, sample: Sample) -> Ack:
+        ack = Ack(run_id=sample.run_id, index=sample.index)
+        try:
+            if await runs.add_sample(self._store, node, sample, datetime.now(UTC)):
+                await self._scheduler.took_sample(node, sample)
+        except Refused as refusal:
+            ack.refusal = str(refusal)
+            log.warning("sample refused", node=node, reason=ack.refusal)
+        return ack
 
-def _assigned(node: Node, run_id: str) -> Assigned:
-    if run_id not in node.assigned:
-        raise Refused(f"run {run_id!r} is not assigned to {node.inventory.node}")
-    return node.assigned[run_id]
-
-
-def _impossible_figure(message: Message) -> str | None:
-    """NaN is greater than no budget, so it would pass them all."""
-    for field, value in message.ListFields():
-        if isinstance(value, float) and not 0 <= value < math.inf:
-            return str(field.name)
-        if isinstance(value, Message) and (name := _impossible_figure(value)):
-            return name
-    return None
+    async def _end_run(self, node: str, end: RunEnd) -> Ack:
+        if problem := nonsense_in(end):
+            end.error.CopyFrom(Error(kind=ERROR_KIND_CELL_CHANGED, message=f"the end of the run has {problem}"))
+        try:
+            await runs.end_run(self._store, node, end, datetime.now(UTC))
+        except Refused as refusal:
+            return Ack(run_id=end.run_id, refusal=str(refusal))
+        return Ack(run_id=end.run_id)

@@ -1,41 +1,54 @@
-"""The service that operators call."""
+"""The service behind `ctxcert certify`: one job, with someone watching. A fleet's aggregator does not serve it."""
 
-import contextlib
+import asyncio
 from collections.abc import AsyncIterator
+from datetime import UTC, datetime
 
 import grpc
 
-from ctxcert.errors import CannotMeasure
-from ctxcert.v1.control_service_pb2 import CertifyRequest, Progress
+from ctxcert.v1.control_service_pb2 import CertifyRequest, Progress, Started
 from ctxcert.v1.control_service_pb2_grpc import ControlServiceServicer
 from ctxcert.v1.policy_pb2 import LEVEL_FULL, LEVEL_QUICK
-from ctxcert_aggregator import scheduler
 from ctxcert_aggregator.judge.policy import problem_with
-from ctxcert_aggregator.nodes import Nodes
-from ctxcert_aggregator.store.store import Store
+from ctxcert_aggregator.schedule.scheduler import Scheduler
+from ctxcert_aggregator.services.access import Context
+from ctxcert_aggregator.sessions import Sessions
+from ctxcert_aggregator.store import jobs, ladders, runs
+from ctxcert_aggregator.store.core import Refused, Store, StoreFailed
+
+_POLL_S = 0.01
 
 
 class Control(ControlServiceServicer):
-    def __init__(self, store: Store, nodes: Nodes) -> None:
+    def __init__(self, store: Store, sessions: Sessions, scheduler: Scheduler) -> None:
         self._store = store
-        self._nodes = nodes
+        self._sessions = sessions
+        self._scheduler = scheduler
 
-    async def Certify(
-        self, request: CertifyRequest, context: grpc.aio.ServicerContext[CertifyRequest, Progress]
-    ) -> AsyncIterator[Progress]:
+    async def Certify(self, request: CertifyRequest, context: Context) -> AsyncIterator[Progress]:
         if problem := problem_with(request.profile):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)
         if request.level not in (LEVEL_QUICK, LEVEL_FULL):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the level must be quick or full")
-        node = await self._nodes.wait_for(request.node)
-        cells = [cell for cell in node.inventory.cells if request.cell_id in ("", cell.id)]
-        if len(cells) != 1:
-            problems = "; ".join(problem.message for problem in node.inventory.problems)
-            count = f"{request.node} has {len(cells)} matching cells"
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, problems if problems and not cells else count)
+        job, events = "", asyncio.Queue[Progress | str]()
         try:
-            async with contextlib.aclosing(scheduler.certify(self._store, node, cells[0], request)) as events:
-                async for progress in events:
-                    yield progress
-        except CannotMeasure as error:
+            # The agent first delivers what an interrupted certification left in its spool.
+            while request.node not in self._sessions.ready() or await runs.open_run(self._store, request.node):
+                await asyncio.sleep(_POLL_S)
+            job, cell = await jobs.add_attended(self._store, request, datetime.now(UTC))
+            self._scheduler.watchers[job] = events
+            evidence = await ladders.evidence(self._store, job, datetime.now(UTC))
+            yield Progress(started=Started(cell=cell, stored_samples=len(evidence.samples) if evidence else 0))
+            self._scheduler.wake()
+            while not isinstance(progress := await events.get(), str):
+                yield progress
+                if progress.HasField("record"):
+                    return
+            await context.abort(grpc.StatusCode.ABORTED, progress)
+        except Refused as refusal:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(refusal))
+        except StoreFailed as error:
             await context.abort(grpc.StatusCode.ABORTED, str(error))
+        finally:
+            self._scheduler.watchers.pop(job, None)
+            self._scheduler.wake()

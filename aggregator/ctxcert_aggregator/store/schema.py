@@ -9,11 +9,48 @@ from ctxcert.errors import ConfigError
 
 # Released migrations never change; a new one goes at the end.
 migrations = Migrations("ctxcert")
+STORE_FILE = "ctxcert.db"
 
 
 @migrations()
 def create_tables(db: Database) -> None:
     for statement in (
+        """CREATE TABLE tokens (
+            id TEXT PRIMARY KEY,
+            secret_digest TEXT NOT NULL UNIQUE,
+            role INTEGER NOT NULL,
+            name TEXT NOT NULL,
+            uses_left BIGINT NOT NULL,
+            expires_ms BIGINT NOT NULL
+        )""",
+        # Everyone who has joined. An identity is good only while it carries its node's enrolment.
+        """CREATE TABLE nodes (
+            name TEXT PRIMARY KEY,
+            role INTEGER NOT NULL,
+            state INTEGER NOT NULL,
+            enrolment TEXT NOT NULL DEFAULT '',
+            token_id TEXT,
+            key_pin TEXT,
+            identity_expires_ms BIGINT,
+            generation BIGINT NOT NULL DEFAULT 0,
+            generation_nonce TEXT NOT NULL DEFAULT '',
+            copy_seen_ms BIGINT,
+            hello BLOB,
+            inventory BLOB,
+            seen_ms BIGINT
+        )""",
+        # Only those that exist now. Records and jobs keep their own copies.
+        """CREATE TABLE cells (
+            node TEXT NOT NULL REFERENCES nodes (name),
+            cell_id TEXT NOT NULL,
+            backend TEXT NOT NULL,
+            model TEXT NOT NULL,
+            cell BLOB NOT NULL,
+            needs_window INTEGER NOT NULL,
+            outage TEXT NOT NULL,
+            PRIMARY KEY (node, cell_id)
+        )""",
+        "CREATE TABLE profiles (name TEXT PRIMARY KEY, profile BLOB NOT NULL)",
         # The samples that may be judged together: one workload on one life of one cell.
         """CREATE TABLE series (
             id TEXT PRIMARY KEY,
@@ -21,45 +58,87 @@ def create_tables(db: Database) -> None:
             cell_id TEXT NOT NULL,
             backend_instance TEXT NOT NULL,
             workload TEXT NOT NULL,
-            opened_ms BIGINT NOT NULL
+            opened_ms BIGINT NOT NULL,
+            withdrawn INTEGER NOT NULL DEFAULT 0
         )""",
         "CREATE INDEX series_by_cell ON series (node, cell_id, opened_ms)",
-        # One request to certify.
+        # One cell to be certified under one profile. It gets its series when it first runs.
         """CREATE TABLE jobs (
             id TEXT PRIMARY KEY,
-            series_id TEXT NOT NULL REFERENCES series (id),
-            cell BLOB NOT NULL,
+            node TEXT NOT NULL REFERENCES nodes (name),
+            cell_id TEXT NOT NULL,
+            profile_name TEXT NOT NULL,
             profile BLOB NOT NULL,
             level INTEGER NOT NULL,
-            opened_ms BIGINT NOT NULL
+            cause TEXT NOT NULL,
+            queued_ms BIGINT NOT NULL,
+            evidence_since_ms BIGINT NOT NULL DEFAULT 0,
+            ignores_windows INTEGER NOT NULL DEFAULT 0,
+            series_id TEXT REFERENCES series (id),
+            cell BLOB,
+            unjudged INTEGER NOT NULL DEFAULT 0,
+            not_before_ms BIGINT NOT NULL DEFAULT 0,
+            setback TEXT NOT NULL DEFAULT '',
+            failures INTEGER NOT NULL DEFAULT 0,
+            deferred_since_ms BIGINT
         )""",
+        "CREATE UNIQUE INDEX jobs_by_cell ON jobs (node, cell_id, profile_name)",
+        # A run is open until it has an ending. `job_id` names the job that answers for its troubles, if any.
         """CREATE TABLE runs (
             id TEXT PRIMARY KEY,
-            job_id TEXT NOT NULL REFERENCES jobs (id),
+            node TEXT NOT NULL,
+            job_id TEXT REFERENCES jobs (id) ON DELETE SET NULL,
             series_id TEXT NOT NULL REFERENCES series (id),
             position INTEGER NOT NULL,
             run BLOB NOT NULL,
+            result_class INTEGER NOT NULL,
+            leased_ms BIGINT NOT NULL,
+            lease_ends_ms BIGINT NOT NULL,
             ending BLOB,
             void INTEGER NOT NULL DEFAULT 0,
             UNIQUE (series_id, position)
         )""",
+        "CREATE UNIQUE INDEX one_open_run_a_node ON runs (node) WHERE ending IS NULL",
+        "CREATE INDEX runs_by_job ON runs (job_id)",
         """CREATE TABLE samples (
             run_id TEXT NOT NULL REFERENCES runs (id),
             position INTEGER NOT NULL,
             sample BLOB NOT NULL,
             PRIMARY KEY (run_id, position)
         )""",
+        # `record` never changes. The other columns are its status, and what is asked of it often.
         """CREATE TABLE records (
             sequence BIGINT PRIMARY KEY,
-            job_id TEXT NOT NULL REFERENCES jobs (id),
+            series_id TEXT NOT NULL REFERENCES series (id),
             node TEXT NOT NULL,
             cell_id TEXT NOT NULL,
-            profile TEXT NOT NULL,
+            model TEXT NOT NULL,
+            profile_name TEXT NOT NULL,
+            level INTEGER NOT NULL,
+            certified_context INTEGER NOT NULL,
+            provisional_context INTEGER NOT NULL,
+            issued_ms BIGINT NOT NULL,
+            renew_ms BIGINT NOT NULL,
+            expires_ms BIGINT NOT NULL,
+            measuring_ms BIGINT NOT NULL,
+            latest INTEGER NOT NULL,
+            status INTEGER NOT NULL,
+            status_reason TEXT NOT NULL,
             record BLOB NOT NULL
         )""",
-        "CREATE INDEX records_by_cell ON records (node, cell_id, profile, sequence)",
+        "CREATE UNIQUE INDEX latest_records ON records (node, cell_id, profile_name) WHERE latest = 1",
+        "CREATE INDEX records_by_model ON records (node, model, profile_name, sequence)",
+        "CREATE INDEX records_by_cell ON records (cell_id, sequence)",
+        """CREATE TABLE audit (
+            sequence BIGINT PRIMARY KEY,
+            at_ms BIGINT NOT NULL,
+            actor TEXT NOT NULL,
+            action TEXT NOT NULL,
+            node TEXT NOT NULL,
+            detail TEXT NOT NULL
+        )""",
         "CREATE TABLE counters (name TEXT PRIMARY KEY, value BIGINT NOT NULL)",
-        "INSERT INTO counters VALUES ('record', 0)",
+        "INSERT INTO counters VALUES ('record', 0), ('audit', 0)",
     ):
         db.execute(statement)
 

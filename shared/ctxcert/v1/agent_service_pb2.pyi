@@ -9,6 +9,7 @@ from ctxcert.v1 import run_pb2 as _run_pb2
 from ctxcert.v1 import sample_pb2 as _sample_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
@@ -22,34 +23,178 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
-class Inventory(_message.Message):
-    """What a node can measure."""
+class Hello(_message.Message):
+    """Opens a stream."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    NODE_FIELD_NUMBER: _builtins.int
-    CELLS_FIELD_NUMBER: _builtins.int
-    PROBLEMS_FIELD_NUMBER: _builtins.int
-    node: _builtins.str
-    """The node's name."""
-    @_builtins.property
-    def cells(self) -> _containers.RepeatedCompositeFieldContainer[_cell_pb2.Cell]:
-        """The cells found."""
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NODE_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    PROCESS_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    GENERATION_NONCE_FIELD_NUMBER: _builtins.int
+    SPOOLED_RUN_ID_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    CHECK_INTERVAL_S_FIELD_NUMBER: _builtins.int
+    MACHINE_FIELD_NUMBER: _builtins.int
+    node: _builtins.str
+    """The node's name. It must be the name in the caller's identity."""
+    version: _builtins.str
+    """The agent's version of ctxcert."""
+    process: _builtins.str
+    """Random for each agent process. A process may replace its own stream, but not that of another."""
+    generation: _builtins.int
+    """Rises after each welcome, and is kept in the state directory. A copy of that directory falls behind."""
+    generation_nonce: _builtins.str
+    """Random for each generation. It tells a retry from a copy that has reached the same number."""
+    spooled_run_id: _builtins.str
+    """The run in the agent's spool, if any. The aggregator gives up on any other that it had assigned."""
+    check_interval_s: _builtins.float
+    """The time between the agent's checks."""
+    machine: _builtins.str
+    """A digest of the system's id for itself, if it has one. Records do not pass to another machine of the same name."""
     @_builtins.property
-    def problems(self) -> _containers.RepeatedCompositeFieldContainer[_sample_pb2.Error]:
-        """One for each configured backend that gave no cell."""
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The agent's labels, from its config."""
 
     def __init__(
         self,
         *,
         node: _builtins.str = ...,
-        cells: _abc.Iterable[_cell_pb2.Cell] | None = ...,
+        version: _builtins.str = ...,
+        process: _builtins.str = ...,
+        generation: _builtins.int = ...,
+        generation_nonce: _builtins.str = ...,
+        spooled_run_id: _builtins.str = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        check_interval_s: _builtins.float = ...,
+        machine: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_interval_s", b"check_interval_s", "generation", b"generation", "generation_nonce", b"generation_nonce", "labels", b"labels", "machine", b"machine", "node", b"node", "process", b"process", "spooled_run_id", b"spooled_run_id", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Hello: _TypeAlias = Hello  # noqa: Y015
+
+@_typing.final
+class CellReport(_message.Message):
+    """A cell, and how it looked at the last check."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CELL_FIELD_NUMBER: _builtins.int
+    CHECK_FIELD_NUMBER: _builtins.int
+    NEEDS_WINDOW_FIELD_NUMBER: _builtins.int
+    needs_window: _builtins.bool
+    """True when a run locks users out, and so may only happen inside a maintenance window."""
+    @_builtins.property
+    def cell(self) -> _cell_pb2.Cell:
+        """The cell."""
+
+    @_builtins.property
+    def check(self) -> _sample_pb2.Sample:
+        """The window, placement and device readings, taken without a turn."""
+
+    def __init__(
+        self,
+        *,
+        cell: _cell_pb2.Cell | None = ...,
+        check: _sample_pb2.Sample | None = ...,
+        needs_window: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cell", b"cell", "check", b"check"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cell", b"cell", "check", b"check", "needs_window", b"needs_window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CellReport: _TypeAlias = CellReport  # noqa: Y015
+
+@_typing.final
+class BackendReport(_message.Message):
+    """What one of the backends in the agent's config offers."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    CELLS_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Its address, as the config gives it. It is only ever compared and shown."""
+    @_builtins.property
+    def cells(self) -> _containers.RepeatedCompositeFieldContainer[Global___CellReport]:
+        """The cells found."""
+
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedCompositeFieldContainer[_sample_pb2.Error]:
+        """Why the backend, or one of its models, gave no cell."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        cells: _abc.Iterable[Global___CellReport] | None = ...,
         problems: _abc.Iterable[_sample_pb2.Error] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cells", b"cells", "node", b"node", "problems", b"problems"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cells", b"cells", "name", b"name", "problems", b"problems"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BackendReport: _TypeAlias = BackendReport  # noqa: Y015
+
+@_typing.final
+class Inventory(_message.Message):
+    """What a node can measure. It is sent whole after every check."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BACKENDS_FIELD_NUMBER: _builtins.int
+    HINDRANCE_FIELD_NUMBER: _builtins.int
+    SENT_AT_FIELD_NUMBER: _builtins.int
+    hindrance: _builtins.str
+    """Why the agent takes no work, such as a full spool; empty when it does."""
+    @_builtins.property
+    def backends(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackendReport]:
+        """One for each backend in the config."""
+
+    @_builtins.property
+    def sent_at(self) -> _timestamp_pb2.Timestamp:
+        """The agent's clock."""
+
+    def __init__(
+        self,
+        *,
+        backends: _abc.Iterable[Global___BackendReport] | None = ...,
+        hindrance: _builtins.str = ...,
+        sent_at: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sent_at", b"sent_at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "hindrance", b"hindrance", "sent_at", b"sent_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -64,17 +209,22 @@ class AgentMessage(_message.Message):
     INVENTORY_FIELD_NUMBER: _builtins.int
     SAMPLE_FIELD_NUMBER: _builtins.int
     RUN_END_FIELD_NUMBER: _builtins.int
+    HELLO_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def inventory(self) -> Global___Inventory:
-        """The first message of a stream."""
+        """The node's cells."""
 
     @_builtins.property
     def sample(self) -> _sample_pb2.Sample:
-        """A turn of the current run. Sending one twice is harmless."""
+        """A turn of the current run, in order. Sending one twice is harmless."""
 
     @_builtins.property
     def run_end(self) -> _run_pb2.RunEnd:
-        """Follows the last sample of a run."""
+        """Follows the last sample of a run. Sending it twice is harmless."""
+
+    @_builtins.property
+    def hello(self) -> Global___Hello:
+        """The first message of a stream."""
 
     def __init__(
         self,
@@ -82,40 +232,105 @@ class AgentMessage(_message.Message):
         inventory: Global___Inventory | None = ...,
         sample: _sample_pb2.Sample | None = ...,
         run_end: _run_pb2.RunEnd | None = ...,
+        hello: Global___Hello | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "inventory", b"inventory", "run_end", b"run_end", "sample", b"sample"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "hello", b"hello", "inventory", b"inventory", "run_end", b"run_end", "sample", b"sample"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "inventory", b"inventory", "run_end", b"run_end", "sample", b"sample"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "hello", b"hello", "inventory", b"inventory", "run_end", b"run_end", "sample", b"sample"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["inventory", "sample", "run_end"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["inventory", "sample", "run_end", "hello"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
 Global___AgentMessage: _TypeAlias = AgentMessage  # noqa: Y015
 
 @_typing.final
+class Welcome(_message.Message):
+    """Answers a hello."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SENT_AT_FIELD_NUMBER: _builtins.int
+    LEASE_S_FIELD_NUMBER: _builtins.int
+    lease_s: _builtins.float
+    """How long a run may go on while the aggregator is out of reach."""
+    @_builtins.property
+    def sent_at(self) -> _timestamp_pb2.Timestamp:
+        """The aggregator's clock."""
+
+    def __init__(
+        self,
+        *,
+        sent_at: _timestamp_pb2.Timestamp | None = ...,
+        lease_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sent_at", b"sent_at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_s", b"lease_s", "sent_at", b"sent_at"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Welcome: _TypeAlias = Welcome  # noqa: Y015
+
+@_typing.final
+class Lease(_message.Message):
+    """Work to do."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: _builtins.int
+    STOP_AFTER_S_FIELD_NUMBER: _builtins.int
+    stop_after_s: _builtins.float
+    """The time until the maintenance window ends; absent when none does."""
+    @_builtins.property
+    def run(self) -> _run_pb2.Run:
+        """The run."""
+
+    def __init__(
+        self,
+        *,
+        run: _run_pb2.Run | None = ...,
+        stop_after_s: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_stop_after_s", b"_stop_after_s", "run", b"run", "stop_after_s", b"stop_after_s"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stop_after_s", b"_stop_after_s", "run", b"run", "stop_after_s", b"stop_after_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__stop_after_s: _TypeAlias = _typing.Literal["stop_after_s"]  # noqa: Y015
+    _WhichOneofArgType__stop_after_s: _TypeAlias = _typing.Literal["_stop_after_s", b"_stop_after_s"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__stop_after_s) -> _WhichOneofReturnType__stop_after_s | None: ...
+
+Global___Lease: _TypeAlias = Lease  # noqa: Y015
+
+@_typing.final
 class Ack(_message.Message):
-    """Says that a sample is committed to the store."""
+    """Says that a sample or the end of a run is committed to the store, or never will be."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     RUN_ID_FIELD_NUMBER: _builtins.int
     INDEX_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
-    """The sample's run."""
+    """The run."""
     index: _builtins.int
-    """The sample's index."""
+    """The sample's index; absent for the end of the run."""
+    refusal: _builtins.str
+    """Why it was refused; empty when it was stored. Sending it again will not help."""
     def __init__(
         self,
         *,
         run_id: _builtins.str = ...,
-        index: _builtins.int = ...,
+        index: _builtins.int | None = ...,
+        refusal: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "index", b"index"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "index", b"index", "refusal", b"refusal", "run_id", b"run_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__index: _TypeAlias = _typing.Literal["index"]  # noqa: Y015
+    _WhichOneofArgType__index: _TypeAlias = _typing.Literal["_index", b"_index"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__index) -> _WhichOneofReturnType__index | None: ...
 
 Global___Ack: _TypeAlias = Ack  # noqa: Y015
 
@@ -125,31 +340,37 @@ class AggregatorMessage(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    RUN_FIELD_NUMBER: _builtins.int
+    LEASE_FIELD_NUMBER: _builtins.int
     ACK_FIELD_NUMBER: _builtins.int
     STOP_RUN_ID_FIELD_NUMBER: _builtins.int
+    WELCOME_FIELD_NUMBER: _builtins.int
     stop_run_id: _builtins.str
-    """The id of a run whose remaining turns are no longer needed. The agent still sends its end."""
+    """The id of a run whose remaining turns are no longer wanted. The agent still sends its end."""
     @_builtins.property
-    def run(self) -> _run_pb2.Run:
+    def lease(self) -> Global___Lease:
         """Work to do."""
 
     @_builtins.property
     def ack(self) -> Global___Ack:
-        """A sample is safe."""
+        """The answer to a sample or to the end of a run."""
+
+    @_builtins.property
+    def welcome(self) -> Global___Welcome:
+        """The first message of a stream."""
 
     def __init__(
         self,
         *,
-        run: _run_pb2.Run | None = ...,
+        lease: Global___Lease | None = ...,
         ack: Global___Ack | None = ...,
         stop_run_id: _builtins.str = ...,
+        welcome: Global___Welcome | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "body", b"body", "run", b"run", "stop_run_id", b"stop_run_id"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "body", b"body", "lease", b"lease", "stop_run_id", b"stop_run_id", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "body", b"body", "run", b"run", "stop_run_id", b"stop_run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "body", b"body", "lease", b"lease", "stop_run_id", b"stop_run_id", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["run", "ack", "stop_run_id"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["lease", "ack", "stop_run_id", "welcome"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 

@@ -47,7 +47,7 @@ class AgentServiceServicer:
     """
 
     def Work(self, request_iterator, context):
-        """The agent opens with its inventory. It is then given one run at a time.
+        """The agent says hello and is welcomed. Once it has sent an inventory, it is given one run at a time.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

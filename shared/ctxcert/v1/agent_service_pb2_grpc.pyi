@@ -34,7 +34,7 @@ class AgentServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> AgentServiceAsyncStub: ...
     Work: _grpc.StreamStreamMultiCallable[_agent_service_pb2.AgentMessage, _agent_service_pb2.AggregatorMessage]
-    """The agent opens with its inventory. It is then given one run at a time."""
+    """The agent says hello and is welcomed. Once it has sent an inventory, it is given one run at a time."""
 
 @_typing.type_check_only
 class AgentServiceAsyncStub(AgentServiceStub):
@@ -42,7 +42,7 @@ class AgentServiceAsyncStub(AgentServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Work: _aio.StreamStreamMultiCallable[_agent_service_pb2.AgentMessage, _agent_service_pb2.AggregatorMessage]  # type: ignore[assignment]
-    """The agent opens with its inventory. It is then given one run at a time."""
+    """The agent says hello and is welcomed. Once it has sent an inventory, it is given one run at a time."""
 
 class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
     """How agents get work and deliver samples. The agent always dials."""
@@ -53,6 +53,6 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_agent_service_pb2.AgentMessage],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_agent_service_pb2.AggregatorMessage], _abc.AsyncIterator[_agent_service_pb2.AggregatorMessage]]:
-        """The agent opens with its inventory. It is then given one run at a time."""
+        """The agent says hello and is welcomed. Once it has sent an inventory, it is given one run at a time."""
 
 def add_AgentServiceServicer_to_server(servicer: AgentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,0 +1,108 @@
+"""Finding the cells on each backend, and checking them between runs. No model is ever loaded for this."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import structlog
+
+from ctxcert.errors import ConfigError
+from ctxcert.network import OUTAGES
+from ctxcert.v1.agent_service_pb2 import BackendReport
+from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP, Error, Sample
+from ctxcert_agent.backends.registry import BACKENDS, connect
+from ctxcert_agent.failure import Failure
+from ctxcert_agent.fleet.settings import Settings, Source
+from ctxcert_agent.hardware.readings import Monitor
+from ctxcert_agent.inventory import Found, find_cell
+
+log = structlog.get_logger()
+
+
+@dataclass
+class Watch:
+    """One backend, as it was last seen."""
+
+    source: Source
+    settings: Settings
+    report: BackendReport | None = None
+    found: dict[str, Found] = field(default_factory=dict)  # by cell id
+    # Held through a run too: a check would disturb the timing, and see the run's own doings.
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    checked_at: float = 0
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() >= self.checked_at + self.settings.check_interval_s
+
+    async def keep_checking(self, on_report: Callable[[], None]) -> None:
+        while True:
+            await asyncio.sleep(self.settings.check_interval_s)
+            if not self.lock.locked():
+                async with self.lock:
+                    await self.check()
+            on_report()
+
+    async def check(self) -> None:
+        report, found = BackendReport(name=self.source.target.url), dict[str, Found]()
+        try:
+            await (self._find_one if self.settings.attended else self._find_all)(report, found)
+        except Exception as error:
+            if self.settings.attended and not isinstance(error, Failure):
+                raise
+            del report.problems[:]  # what stopped the search says best why cells are missing
+            report.problems.append(as_error(error))
+        before = self.report or BackendReport()
+        for problem in (problem for problem in report.problems if problem not in before.problems):
+            log.warning("backend problem", backend=report.name, problem=problem.message)
+        for cell_id in found.keys() - self.found.keys():
+            log.info("cell found", backend=report.name, model=found[cell_id].target.model, cell=cell_id)
+        self.report, self.found, self.checked_at = report, found, time.monotonic()
+
+    async def _find_one(self, report: BackendReport, found: dict[str, Found]) -> None:
+        one = await find_cell(self.source.target, self.settings.cache_dir)
+        found[one.cell.id] = one
+        report.cells.add(cell=one.cell)
+
+    async def _find_all(self, report: BackendReport, found: dict[str, Found]) -> None:
+        async with connect(self.source.target) as backend:
+            kind, models = backend.name, await backend.models()
+        wanted = [model for model in models if self.source.wants(model)]
+        if not wanted:
+            raise ConfigError(f"none of its {len(models)} models is included and not excluded")
+        for model in wanted:
+            try:
+                one = await find_cell(replace(self.source.target, backend=kind, model=model), self.settings.cache_dir)
+                check = await _look_at(one)
+            except (Failure, ConfigError) as error:
+                problem = as_error(error)
+                if problem.kind in OUTAGES:
+                    raise
+                report.problems.add(kind=problem.kind, message=f"{model}: {problem.message}")
+                continue
+            found[one.cell.id] = one
+            needs_window = BACKENDS[kind].has_one_slot or bool(self.source.drain)
+            report.cells.add(cell=one.cell, check=check, needs_window=needs_window)
+
+
+def as_error(error: Exception) -> Error:
+    """Whatever goes wrong with one backend, the agent stays up for the others."""
+    if not isinstance(error, Failure | ConfigError):
+        log.error("unexpected error", exc_info=error)
+    return (error if isinstance(error, Failure) else Failure(ERROR_KIND_SETUP, str(error) or repr(error))).as_error()
+
+
+async def _look_at(found: Found) -> Sample:
+    def read_devices() -> Sample:
+        with Monitor(found.pids, found.cell.devices) as monitor:
+            monitor.begin()
+            return Sample(reading=monitor.end())
+
+    async with connect(found.target) as backend:
+        before = await backend.observe()
+        check = await asyncio.to_thread(read_devices)
+        if await backend.observe() != before:
+            return Sample()  # the model came or went meanwhile, so the two readings are not of one moment
+    check.MergeFrom(before)
+    return check

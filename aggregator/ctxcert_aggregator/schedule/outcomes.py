@@ -1,0 +1,27 @@
+"""What a ladder's state means for its job."""
+
+from ctxcert.units import format_tokens
+from ctxcert.v1.record_pb2 import Record
+from ctxcert_aggregator.judge.evidence import FAIL, Evidence
+from ctxcert_aggregator.judge.ladder import Ladder
+
+_RUN_START_MS = 1000
+# A restart of the backend may mend these, and changes no fact of the cell.
+_PASSING_GATES = {"fallback", "stability"}
+
+
+def lowest_failure(ladder: Ladder) -> tuple[int, str] | None:
+    failures = ((rung.tokens, check) for rung in ladder.rungs for check in rung.checks if check.verdict == FAIL)
+    return next(((tier, f"{format_tokens(tier)} {check.gate}: {check.sentence}") for tier, check in failures), None)
+
+
+def deserves_retry(record: Record) -> bool:
+    """Nothing passed, and not for a reason that would hold next time. A model that is too slow waits for renewal."""
+    failed = set(record.tiers[0].failed_gates)
+    return not (record.certified_context or record.provisional_context) and (
+        not failed or bool(failed & _PASSING_GATES)
+    )
+
+
+def measuring_ms(evidence: Evidence) -> float:
+    return sum(sample.turn_ms for sample in evidence.samples) + _RUN_START_MS * len(evidence.runs)

@@ -1,0 +1,152 @@
+"""The loop that keeps the fleet certified: queue what is due, judge what is new, and lease the next runs.
+
+It remembers nothing. Every pass starts from the store, so a restart at any moment goes on where it was.
+"""
+
+import asyncio
+import contextlib
+from datetime import UTC, datetime, timedelta
+
+import structlog
+
+from ctxcert.v1.agent_service_pb2 import AggregatorMessage, Lease
+from ctxcert.v1.control_service_pb2 import Progress
+from ctxcert.v1.record_pb2 import Record
+from ctxcert.v1.run_pb2 import STAGE_CONFIRM, Run
+from ctxcert.v1.sample_pb2 import Sample
+from ctxcert_aggregator.config import Rules
+from ctxcert_aggregator.judge.attempts import failed_in_a_row, interruption
+from ctxcert_aggregator.judge.evidence import Evidence
+from ctxcert_aggregator.judge.forecast import remaining_s
+from ctxcert_aggregator.judge.ladder import climb_ladder
+from ctxcert_aggregator.judge.plan import next_run, still_wanted
+from ctxcert_aggregator.judge.record import issue_record
+from ctxcert_aggregator.schedule import outcomes
+from ctxcert_aggregator.schedule.queue import ATTENDED, Job, plan
+from ctxcert_aggregator.sessions import Sessions
+from ctxcert_aggregator.store import jobs, ladders, runs
+from ctxcert_aggregator.store.core import Store, StoreFailed
+
+log = structlog.get_logger()
+
+_IDLE_S = 15
+_RETRY_PAUSE = timedelta(seconds=1)
+
+
+class Scheduler:
+    def __init__(self, store: Store, sessions: Sessions, rules: Rules) -> None:
+        self._store = store
+        self._sessions = sessions
+        self._rules = rules
+        self._wake = asyncio.Event()
+        self._one_pass_at_a_time = asyncio.Lock()
+        # Whoever attends a job: its progress, or why there will be no more.
+        self.watchers: dict[str, asyncio.Queue[Progress | str]] = {}
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    async def run(self) -> None:
+        while True:
+            self._wake.clear()
+            pause_s: float = _IDLE_S
+            try:
+                pause_s = await self.take_pass()
+            except StoreFailed as error:
+                log.error("scheduling failed", error=str(error))
+                for watcher in self.watchers.values():
+                    watcher.put_nowait(str(error))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(pause_s):
+                    await self._wake.wait()
+
+    async def take_pass(self) -> float:
+        """Gives the time until the next pass, should nothing happen before."""
+        async with self._one_pass_at_a_time:
+            rules = self._rules
+            await jobs.queue_due(self._store, rules.fleet_level, _now())
+            queue = await jobs.read_queue(self._store, _now())
+            if unjudged := [job for job in queue.jobs if job.unjudged]:
+                for job in unjudged:
+                    await self._advance(job)
+                queue = await jobs.read_queue(self._store, _now())
+            now, ready = _now(), self._sessions.ready()
+            decided = plan(queue, ready, rules.windows, rules.max_runs, now)
+            for node in ready & decided.stop.keys():
+                self._sessions[node].stop(decided.stop[node])
+            for job, until in decided.start:
+                await self._advance(job, start=True, until=until)
+            waits = [(job.not_before - now).total_seconds() for job in queue.jobs if job.not_before > now]
+            return min([_IDLE_S, *waits])
+
+    async def _advance(self, job: Job, start: bool = False, until: datetime | None = None) -> None:
+        evidence = await ladders.evidence(self._store, job.id, _now())
+        if evidence is None:
+            return
+        try:
+            await self._judge(job, evidence, start, until)
+        except StoreFailed:
+            raise
+        except Exception as error:  # one node's evidence must never stop the fleet
+            if job.cause == ATTENDED:
+                raise
+            log.exception("judging failed", node=job.node, cell=job.cell_id)
+            await ladders.set_back(self._store, job.id, f"its evidence could not be judged: {error!r}", _now())
+
+    async def _judge(self, job: Job, evidence: Evidence, start: bool, until: datetime | None) -> None:
+        ladder = await asyncio.to_thread(climb_ladder, evidence)
+        planned, now = next_run(evidence, ladder), _now()
+        if planned and start:
+            if run := await self._lease(job, planned, until):
+                self._tell(job.id, Progress(run=run, remaining_s=remaining_s(evidence, ladder)))
+            return
+        pause = _RETRY_PAUSE * failed_in_a_row(evidence)
+        if planned:
+            await ladders.carry_on(self._store, job.id, outcomes.lowest_failure(ladder), now + pause, now)
+            return
+        if (error := interruption(evidence)) and job.cause != ATTENDED:
+            # A ladder that was broken off gives no record, which would understate the cell for weeks.
+            log.warning("job set back", node=job.node, model=job.model, error=error.message)
+            await ladders.carry_on(self._store, job.id, outcomes.lowest_failure(ladder), now, now)
+            await ladders.set_back(self._store, job.id, error.message, now)
+        else:
+            await self._issue(job, evidence)
+        self.wake()
+
+    async def _lease(self, job: Job, planned: Run, until: datetime | None) -> Run | None:
+        session = self._sessions.get(job.node)
+        run = await ladders.lease(self._store, job.id, planned, self._rules.max_runs, _now()) if session else None
+        # Even if the agent has come back on another stream meanwhile: nothing else would close this run.
+        if run and (session := self._sessions.get(job.node)):
+            log.info("run leased", node=job.node, model=job.model, run=run.id, tier_tokens=run.tier_tokens)
+            left_s = max(0, (until - _now()).total_seconds()) if until else None
+            session.send(AggregatorMessage(lease=Lease(run=run, stop_after_s=left_s)))
+        return run
+
+    async def _issue(self, job: Job, evidence: Evidence) -> None:
+        now = _now()
+        record = await asyncio.to_thread(issue_record, evidence, job.node, now)
+        took_ms, retry = outcomes.measuring_ms(evidence), outcomes.deserves_retry(record)
+        if data := await ladders.conclude(self._store, job.id, record, took_ms, self._rules.fleet_level, retry, now):
+            record = Record.FromString(data)
+            log.info("record issued", node=job.node, model=job.model, sequence=record.sequence, summary=record.summary)
+            self._tell(job.id, Progress(record=record, remaining_s=0))
+
+    async def took_sample(self, node: str, sample: Sample) -> None:
+        """Stop a long run as soon as it has decided its tier."""
+        run, job_id = await runs.open_run(self._store, node) or (Run(), None)
+        if not job_id or not (run.stage == STAGE_CONFIRM or job_id in self.watchers):
+            return
+        if evidence := await ladders.evidence(self._store, job_id, _now()):
+            ladder = await asyncio.to_thread(climb_ladder, evidence)
+            if not still_wanted(run, ladder) and (session := self._sessions.get(node)):
+                session.stop(run.id)
+            self._tell(job_id, Progress(sample=sample, remaining_s=remaining_s(evidence, ladder)))
+
+    def _tell(self, job_id: str, progress: Progress) -> None:
+        if watcher := self.watchers.get(job_id):
+            watcher.put_nowait(progress)
+
+
+def _now() -> datetime:
+    return datetime.now(UTC)

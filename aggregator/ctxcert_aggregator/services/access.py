@@ -1,0 +1,110 @@
+"""Who may call what. Every call passes through here, and a method that is not in the table is refused."""
+
+import contextvars
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import grpc
+from cryptography import x509
+
+from ctxcert.errors import ExpectedError
+from ctxcert.identity import subject_part
+from ctxcert.messages import label
+from ctxcert.network import USER_KEY
+from ctxcert.times import format_moment
+from ctxcert.v1 import admin_service_pb2
+from ctxcert.v1.identity_service_pb2 import ROLE_ADMIN, ROLE_AGENT, ROLE_READER, ROLE_UNSPECIFIED, Role
+from ctxcert_aggregator.store import members
+from ctxcert_aggregator.store.core import Refused, Store, StoreFailed
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_MEMBERS = {ROLE_AGENT, ROLE_READER, ROLE_ADMIN}
+ROLES = {
+    "/ctxcert.v1.IdentityService/Join": {ROLE_UNSPECIFIED},
+    "/ctxcert.v1.IdentityService/Renew": _MEMBERS,
+    "/ctxcert.v1.IdentityService/WhoAmI": _MEMBERS,
+    "/ctxcert.v1.AgentService/Work": {ROLE_AGENT},
+    **{
+        f"/ctxcert.v1.AdminService/{method.name}": {ROLE_ADMIN}
+        for method in admin_service_pb2.DESCRIPTOR.services_by_name["AdminService"].methods
+    },
+}
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str = ""
+    role: Role.ValueType = ROLE_UNSPECIFIED
+    enrolment: str = ""  # empty without an identity
+    expires: datetime | None = None
+
+
+peer: contextvars.ContextVar[Peer] = contextvars.ContextVar("peer")
+Identify = Callable[[Context], Awaitable[Peer]]
+
+
+async def stranger(context: Context) -> Peer:
+    return Peer()
+
+
+async def local_admin(context: Context) -> Peer:
+    """Whoever can open the socket in the state directory could as well read the CA's key. The name is their word."""
+    user = next((str(value) for key, value in context.invocation_metadata() or () if key == USER_KEY), "")
+    return Peer(f"local:{user[:64]}", ROLE_ADMIN)
+
+
+def by_identity(store: Store) -> Identify:
+    async def identify(context: Context) -> Peer:
+        [pem] = context.auth_context()["x509_pem_cert"]
+        certificate = x509.load_pem_x509_certificate(pem)
+        name = subject_part(certificate, x509.NameOID.COMMON_NAME)
+        enrolment = subject_part(certificate, x509.NameOID.SERIAL_NUMBER)
+        member = await members.admit(store, name, enrolment)
+        caller = Peer(name, member.role, enrolment, certificate.not_valid_after_utc)
+        check_expiry(caller)
+        return caller
+
+    return identify
+
+
+def check_expiry(caller: Peer) -> None:
+    """TLS looks only at the handshake, and a connection can outlive its identity."""
+    if caller.expires and caller.expires <= datetime.now(UTC):
+        raise Refused(f"the identity of {caller.name} expired at {format_moment(caller.expires)}; join again")
+
+
+class Guard(grpc.aio.ServerInterceptor):
+    """Also turns the expected errors into statuses."""
+
+    def __init__(self, identify: Identify) -> None:
+        self._identify = identify
+
+    async def intercept_service(self, continuation: Any, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        handler = await continuation(handler_call_details)
+        if handler is None:
+            return None
+        method, kind = handler_call_details.method, "stream_stream" if handler.request_streaming else "unary_unary"
+
+        async def guarded(request: Any, context: Context) -> Any:
+            try:
+                peer.set(await self._admit(method, context))
+                return await getattr(handler, kind)(request, context)
+            except StoreFailed as error:
+                await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+            except ExpectedError as error:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+        return handler._replace(**{kind: guarded}) if getattr(handler, kind) else None
+
+    async def _admit(self, method: str, context: Context) -> Peer:
+        try:
+            caller = await self._identify(context)
+        except Refused as refusal:
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(refusal))
+        if caller.role not in ROLES.get(method, ()):
+            who = f"{caller.name} has the role {label(Role, caller.role)}, which" if caller.role else "a stranger"
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"{who} may not call {method.rpartition('/')[2]}")
+        return caller

@@ -1,0 +1,37 @@
+"""The audit log. An entry is written in the transaction of what it describes, and never changed."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from ctxcert.times import stamp
+from ctxcert.v1.admin_service_pb2 import AuditEntry
+from ctxcert_aggregator.store.core import Sql, insert, moment, ms, next_number, transaction
+
+
+@dataclass(frozen=True)
+class Act:
+    """When something is done, and by whom."""
+
+    now: datetime
+    actor: str = "(aggregator)"  # no identity can have this name
+
+
+def note(sql: Sql, act: Act, action: str, node: str = "", detail: str = "") -> None:
+    sequence = next_number(sql, "audit")
+    insert(sql, "audit", sequence=sequence, at_ms=ms(act.now), actor=act.actor, action=action, node=node, detail=detail)
+
+
+@transaction
+def latest(sql: Sql, limit: int, node: str) -> list[AuditEntry]:
+    rows = sql("SELECT * FROM audit WHERE ? IN ('', node) ORDER BY sequence DESC LIMIT ?", node, limit)
+    return [
+        AuditEntry(
+            sequence=row.sequence,
+            at=stamp(moment(row.at_ms)),
+            actor=row.actor,
+            action=row.action,
+            node=row.node,
+            detail=row.detail,
+        )
+        for row in reversed(rows)
+    ]

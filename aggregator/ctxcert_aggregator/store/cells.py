@@ -1,0 +1,84 @@
+"""What each node has now. A record goes stale in the transaction that learns of the change."""
+
+from datetime import datetime
+from typing import Any
+
+from ctxcert.facts import changed_facts, text_of
+from ctxcert.network import OUTAGES
+from ctxcert.v1.admin_service_pb2 import NODE_STATE_REMOVED
+from ctxcert.v1.agent_service_pb2 import CellReport, Inventory
+from ctxcert.v1.cell_pb2 import Cell
+from ctxcert.v1.certificate_pb2 import STATUS_STALE
+from ctxcert_aggregator.judge.between_runs import failed_check
+from ctxcert_aggregator.store import records, runs
+from ctxcert_aggregator.store.audit import Act
+from ctxcert_aggregator.store.core import Sql, insert, ms, transaction, update
+from ctxcert_aggregator.store.records import OF_CELL
+
+
+def _model(cell: Cell) -> str:
+    return text_of(cell.facts, "model_name") or ""
+
+
+@transaction
+def take_inventory(sql: Sql, node: str, inventory: Inventory, now: datetime) -> bool:
+    """True when something has changed that the scheduler cares about."""
+    [known] = sql("SELECT state, inventory FROM nodes WHERE name = ?", node)
+    if known.state == NODE_STATE_REMOVED:
+        return False
+    before = sql("SELECT * FROM cells WHERE node = ?", node)
+    sql("DELETE FROM cells WHERE node = ?", node)
+    found: dict[str, tuple[str, CellReport]] = {}
+    changed = inventory.hindrance != Inventory.FromString(known.inventory or b"").hindrance
+    for backend in inventory.backends:
+        for report in backend.cells:
+            found.setdefault(report.cell.id, (backend.name, report))
+            changed |= _check(sql, node, report, now)
+    for name, report in found.values():
+        cell = report.cell
+        columns = {"cell": cell.SerializeToString(), "needs_window": int(report.needs_window), "outage": ""}
+        insert(sql, "cells", node=node, cell_id=cell.id, backend=name, model=_model(cell), **columns)
+    for row in before:
+        if row.cell_id not in found:
+            _lose(sql, row, inventory, now)
+    summary = Inventory()
+    summary.CopyFrom(inventory)
+    for backend in summary.backends:
+        backend.ClearField("cells")
+    update(sql, "nodes", ("name", node), inventory=summary.SerializeToString(), seen_ms=ms(now))
+    runs.extend_lease(sql, node, now)
+    after = sql("SELECT cell_id, outage FROM cells WHERE node = ?", node)
+    return changed or {(row.cell_id, row.outage) for row in before} != set(after)
+
+
+def _check(sql: Sql, node: str, report: CellReport, now: datetime) -> bool:
+    key = (node, report.cell.id)
+    valid = sql(f"SELECT certified_context, provisional_context FROM records WHERE {records.VALID} AND {OF_CELL}", *key)
+    claim = max(map(records.claim_of, valid), default=0)
+    sentence = failed_check(report.cell, report.check, claim) if claim else None
+    if sentence:
+        records.end(sql, STATUS_STALE, f"a check between runs failed: {sentence}", Act(now), OF_CELL, *key)
+        records.withdraw_evidence(sql, *key)
+    return bool(sentence)
+
+
+def _lose(sql: Sql, row: Any, inventory: Inventory, now: datetime) -> None:
+    backend = next((backend for backend in inventory.backends if backend.name == row.backend), None)
+    reports = backend.cells if backend else []
+    problems = [  # leaving out those of its other models
+        problem
+        for problem in (backend.problems if backend else [])
+        if problem.kind in OUTAGES or not reports or problem.message.startswith(f"{row.model}: ")
+    ]
+    successor = next((report.cell for report in reports if _model(report.cell) == row.model), None)
+    if successor:
+        reason = f"the cell changed: {', '.join(changed_facts(Cell.FromString(row.cell), successor)) or 'its route'}"
+    elif problems and all(problem.kind in OUTAGES for problem in problems):
+        insert(sql, "cells", **row._asdict() | {"outage": problems[0].message or "the backend does not answer"})
+        return
+    elif problems:
+        reason = f"the cell cannot be read: {problems[0].message}"
+    else:
+        reason = "the node no longer offers this model"
+    records.end(sql, STATUS_STALE, reason, Act(now), OF_CELL, row.node, row.cell_id)
+    sql(f"DELETE FROM jobs WHERE {OF_CELL}", row.node, row.cell_id)

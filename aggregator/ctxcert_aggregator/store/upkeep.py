@@ -1,0 +1,60 @@
+"""Retention, and copying the store for a backup and back."""
+
+import contextlib
+import sqlite3
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from ctxcert.v1.certificate_pb2 import STATUS_STALE
+from ctxcert_aggregator.store import ladders, records, runs
+from ctxcert_aggregator.store.audit import Act, note
+from ctxcert_aggregator.store.core import Sql, StoreFailed, ms, sql_on, transaction
+
+_SERIES_AT_ONCE = 200  # so that one transaction never holds up the agents for long
+_SEQUENCE_EPOCH = datetime(2026, 1, 1, tzinfo=UTC)
+
+
+@transaction
+def prune(sql: Sql, keep: timedelta, now: datetime) -> int:
+    """Delete some old samples, and say of how many series. Records and the audit log are kept for good."""
+    ladders.restart_overdue(sql, now)
+    old = sql(
+        "SELECT id FROM series WHERE opened_ms < ? AND id IN (SELECT series_id FROM runs)"
+        f" AND id NOT IN (SELECT series_id FROM records WHERE {records.VALID})"
+        " AND id NOT IN (SELECT series_id FROM jobs WHERE series_id IS NOT NULL)"
+        " AND id NOT IN (SELECT series_id FROM runs WHERE ending IS NULL) LIMIT ?",
+        *(ms(now - keep), _SERIES_AT_ONCE),
+    )
+    for (series,) in old:
+        sql("DELETE FROM samples WHERE run_id IN (SELECT id FROM runs WHERE series_id = ?)", series)
+        sql("DELETE FROM runs WHERE series_id = ?", series)
+        sql("UPDATE series SET withdrawn = 1 WHERE id = ?", series)
+    if old:
+        note(sql, Act(now), "samples.prune", detail=f"{len(old)} series older than {keep.days} days")
+    return len(old)
+
+
+def snapshot(store: Path, copy: Path, act: Act) -> None:
+    """Safe beside a running aggregator, even an older one: nothing is migrated."""
+    try:
+        with contextlib.closing(sqlite3.connect(f"{store.resolve().as_uri()}?mode=rw", uri=True, timeout=30)) as live:
+            with contextlib.suppress(sqlite3.OperationalError), live:  # a full disk is no reason to refuse a backup
+                note(sql_on(live), act, "aggregator.backup")
+            live.execute("VACUUM INTO ?", (str(copy),))
+    except sqlite3.Error as error:
+        raise StoreFailed(f"cannot copy the store {store}: {error}") from None
+
+
+@transaction
+def recover(sql: Sql, act: Act) -> None:
+    """Whatever happened after the backup is unknown: a revocation, a failed check, a spent token, a newer record."""
+    note(sql, act, "aggregator.restore")
+    records.end(sql, STATUS_STALE, "the store was restored from a backup", act, "1 = 1")
+    for row in sql("SELECT node FROM runs WHERE ending IS NULL"):
+        runs.abandon(sql, row.node)
+    sql("DELETE FROM jobs")
+    sql("DELETE FROM tokens")
+    sql("UPDATE series SET withdrawn = 1")
+    # No fleet issues a record every second, so this is above any number that was given out and lost.
+    floor = int((act.now - _SEQUENCE_EPOCH).total_seconds())
+    sql("UPDATE counters SET value = ? WHERE name = 'record' AND value < ?", floor, floor)

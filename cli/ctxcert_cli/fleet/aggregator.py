@@ -1,0 +1,93 @@
+"""`ctxcert aggregator`: setting one up, running it, and backing it up."""
+
+import os
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+
+from ctxcert.errors import ConfigError
+from ctxcert_cli.fleet.places import become_owner, config_option, state_option, user_name, write_config
+
+
+@click.group(epilog="Example: ctxcert aggregator init --address certs.example.net")
+def aggregator() -> None:
+    """The service that schedules a fleet's runs and issues its certificates."""
+
+
+@aggregator.command(
+    epilog="""\b
+Examples:
+  ctxcert aggregator init --address certs.example.net
+  ctxcert aggregator init --address certs.example.net --from-backup ctxcert.tar.gz"""
+)
+@click.option("--address", metavar="HOST[:PORT]", help="Where agents will dial. Needed unless the config file exists.")
+@click.option("--from-backup", type=click.File("rb"), help="Restore this backup instead of starting afresh.")
+@config_option("aggregator")
+@state_option("aggregator")
+def init(address: str | None, from_backup: BinaryIO | None, config: Path, state_dir: Path) -> None:
+    """Write the config file, and make the store and the fleet's certificate authority."""
+    import asyncio
+
+    from ctxcert.config import load_toml
+    from ctxcert_aggregator import state_dir as state
+    from ctxcert_aggregator.config import AggregatorConfig, dialled_address
+    from ctxcert_aggregator.store.audit import Act
+
+    try:
+        address = address and dialled_address(address)
+    except ValueError as error:
+        raise ConfigError(f"--address: {error}") from None
+    if not os.path.lexists(config):
+        if not address:
+            raise ConfigError(f"{config} does not exist yet; pass --address with the name that agents will dial")
+        write_config(config, f'# The other keys are in docs/fleet.md.\naddress = "{address}"\n')
+    settings = load_toml(config, AggregatorConfig)
+    if address and address != settings.address:
+        raise ConfigError(f"{config} has the address {settings.address}; change it there, or leave --address out")
+    act = Act(datetime.now(UTC), f"local:{user_name()}")
+    become_owner(state_dir)
+    if from_backup:
+        asyncio.run(state.restore(state_dir, from_backup, act))
+        click.echo("Restored. Every certificate is stale until it is measured again, and every token is void.")
+        click.echo("Nodes that joined after the backup must join again. Remove again any that you removed after it.")
+    elif state.is_initialised(state_dir):
+        click.echo(f"{state_dir} holds an aggregator already; nothing was changed.")
+    else:
+        asyncio.run(state.initialise(state_dir, act))
+        click.echo(f"Initialised {state_dir}. Agents need to reach TCP ports {' and '.join(map(str, settings.ports))}.")
+        click.echo("Next: start `ctxcert aggregator run`, then `ctxcert token create`.")
+
+
+@aggregator.command(epilog="Example: ctxcert aggregator run")
+@config_option("aggregator")
+@state_option("aggregator")
+def run(config: Path, state_dir: Path) -> None:
+    """Serve the fleet until stopped."""
+    import asyncio
+
+    from ctxcert.config import load_toml
+    from ctxcert.service import configure_logs
+    from ctxcert_aggregator import server
+    from ctxcert_aggregator.config import AggregatorConfig
+    from ctxcert_cli.signals import until_signalled
+
+    if not os.path.lexists(config):
+        raise ConfigError(f"{config} does not exist; run `ctxcert aggregator init` first, or pass --config")
+    settings = load_toml(config, AggregatorConfig)
+    become_owner(state_dir)
+    configure_logs("info")
+    asyncio.run(until_signalled(server.run(settings, state_dir)))
+
+
+@aggregator.command(epilog="Example: ctxcert aggregator backup /srv/backups/ctxcert.tar.gz")
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@state_option("aggregator")
+def backup(file: Path, state_dir: Path) -> None:
+    """Write the store and the authority's key to FILE. The aggregator may keep running."""
+    from ctxcert_aggregator.state_dir import back_up
+    from ctxcert_aggregator.store.audit import Act
+
+    back_up(state_dir, file, Act(datetime.now(UTC), f"local:{user_name()}"))
+    click.echo(f"Wrote {file}. It holds the authority's key, so keep it as you would a password.")

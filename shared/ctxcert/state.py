@@ -1,0 +1,51 @@
+"""State directories: one owner at a time, and files that are whole or absent after any crash."""
+
+import contextlib
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from ctxcert.errors import CannotMeasure, ConfigError
+
+ADMIN_SOCKET = "admin.sock"  # in an aggregator's state directory
+
+
+@contextlib.contextmanager
+def own(state_dir: Path) -> Iterator[None]:
+    """Two at once would write the same files, and spoil each other's timings."""
+    try:
+        state_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
+        lock = (state_dir / "lock").open("w")
+    except OSError as error:
+        raise ConfigError(f"cannot use the state directory {state_dir}: {error.strerror}") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CannotMeasure(f"another ctxcert is using {state_dir}; stop it or wait for it to finish") from None
+        yield
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A private file to fill. It takes the place of `path` once it is on the disk."""
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".partial-")
+    try:
+        yield Path(name)
+        os.fsync(descriptor)
+        Path(name).replace(path)
+    finally:
+        os.close(descriptor)
+        Path(name).unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def write_durably(path: Path, data: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(data)
