@@ -20,11 +20,3 @@ class Target:
     context_dir: Path | None = None  # the operator's own code, instead of generated code
     may_load: bool = False  # whether the model may be loaded just to see which devices it gets
     load_ms: float | None = None  # for a backend that opens its model at start-up, as seen by its launcher
-
-
-@dataclass(frozen=True)
-class AgentConfig:
-    node: str
-    aggregator: str  # a gRPC address
-    state_dir: Path
-    targets: list[Target]
