@@ -1,0 +1,46 @@
+"""Three agents over real TLS, one of them on the real engine."""
+
+import contextlib
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from ctxcert.v1.certificate_pb2 import STATUS_STALE
+from tests.support.command import wait_until
+
+pytestmark = pytest.mark.engine
+
+
+@contextlib.contextmanager
+def engine_on(model):
+    argv = [sys.executable, "-m", "ctxcert_cli.demo.engine", "--model", model, "--ctx-size", "512", "--threads", "2"]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as engine:
+        yield engine.stdout.readline().strip()
+
+
+def test_a_changed_model_file_is_stale_at_the_next_check_and_is_certified_again(fleet, scripted):
+    from ctxcert_cli.demo.model import demo_model
+
+    model = shutil.copy(demo_model(), fleet.folder / "model.gguf")
+    fleet.start(policy={"tiers": [512]})
+    with engine_on(model) as url:
+        for name, backend in (("real", url), ("b", scripted().url), ("c", scripted(dialect="ollama").url)):
+            fleet.agent(name, backend).start()
+        wait_until(lambda: len(fleet.valid()) == 3, 120)
+        before = fleet.valid()[-1]
+        assert (before.node, before.provisional_context) == ("real", 512)
+
+        with model.open("ab") as file:
+            file.write(bytes(32))
+
+        wait_until(lambda: fleet.rows(f"SELECT 1 FROM cells WHERE node = 'real' AND cell_id <> '{before.cell_id}'"))
+        [(status, reason)] = fleet.rows(f"SELECT status, status_reason FROM records WHERE sequence = {before.sequence}")
+        assert (status, reason) == (STATUS_STALE, "the cell changed: model_digest")
+        wait_until(lambda: len(fleet.valid()) == 3, 120)
+
+    after = fleet.valid()[-1]
+    assert (after.sequence, after.provisional_context) == (4, 512)
+    assert after.cell_id != before.cell_id
+    fleet.check_evidence()
