@@ -1,6 +1,8 @@
 """What modeld's replies and its process say of a cell."""
 
+import asyncio
 import contextlib
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -78,9 +80,16 @@ async def _version(process: LocalProcess, engine: str, info: Any) -> str | None:
     """The wire has no version. The program is asked only if it is our own user's, since that means running it."""
     program = process.own_program()
     if program is None:
-        return None
+        return await asyncio.to_thread(_program_digest, process.pids[0])
     with contextlib.suppress(Failure):
         version = text_at(parse(await output_of([program, "version", "--json"], Path("/"), {})), "version")
         runtime = " ".join(filter(None, (text_at(info, "runtime_name") or engine, text_at(info, "runtime_digest"))))
         return f"{version} ({runtime})" if version else None
+    return None
+
+
+def _program_digest(pid: int) -> str | None:
+    """Unlike a version that the operator declares, this changes with an upgrade."""
+    with contextlib.suppress(OSError), Path(f"/proc/{pid}/exe").open("rb") as program:
+        return "sha256:" + hashlib.file_digest(program, "sha256").hexdigest()
     return None
