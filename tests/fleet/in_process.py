@@ -184,8 +184,8 @@ class ScriptedAgent:
         if self._channel:
             await self._channel.close()
 
-    async def report(self, problems=(), check=None, needs_window=False, **inventory):
-        reports = [CellReport(cell=each, check=check, needs_window=needs_window) for each in self.cells]
+    async def report(self, problems=(), check=None, **inventory):
+        reports = [CellReport(cell=each, check=check) for each in self.cells]
         backend = BackendReport(name="backend", cells=reports, problems=problems)
         inventory = {"sent_at": datetime.now(UTC)} | inventory
         await self.stream.write(AgentMessage(inventory=Inventory(backends=[backend], **inventory)))

@@ -213,14 +213,11 @@ async def test_the_fleet_cap_holds_and_a_stale_cell_goes_first(aggregator):
 async def test_windows_hold_runs_back_and_limit_them(aggregator):
     fleet = await aggregator(windows=[window(2, 3, labels={"site": "shut"}), window(-1, 1, labels={"site": "open"})])
     shut, in_window = await fleet.agent("shut", labels={"site": "shut"}), await fleet.agent(labels={"site": "open"})
-    one_slot = await fleet.agent("one-slot")
-    await one_slot.finish()
-    one_slot.cells = [cell(backend="modeld")]
-    await one_slot.report(needs_window=True)
+    await fleet.agent("mistyped", labels={"site": "Open"})
 
     assert 3500 < (await in_window.read("lease")).stop_after_s <= 3600
     await fleet.waiting("the next maintenance window opens at", "shut")
-    await fleet.waiting("no maintenance window covers the node", "one-slot")
+    await fleet.waiting("no maintenance window covers the node", "mistyped")
     await recertify(fleet, selector={"nodes": ["sh*"]}, now=True)
     assert not (await shut.read("lease")).HasField("stop_after_s")
 

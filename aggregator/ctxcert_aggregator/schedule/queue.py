@@ -87,11 +87,13 @@ def plan(queue: Queue, connected: Container[str], windows: Sequence[Window], max
         run = queue.open_runs.get(job.node)
         exempt = job.ignores_windows or job.cause == ATTENDED
         window = None if exempt else stretch(frozenset(job.host.labels.items()))
+        # Where there are windows, a mistyped label must not set a node free to run at any hour.
+        needs_window = (job.needs_window or bool(windows)) and not exempt
         if run and run.job_id == job.id and job.node in connected:
             if not job.host.paused and not (window and now < window[0]):
                 del result.stop[job.node]
             continue
-        if reason := _obstacle(job, job.node in connected, window, job.needs_window and not exempt, now):
+        if reason := _obstacle(job, job.node in connected, window, needs_window, now):
             result.waiting[job.id] = reason
             continue
         result.waiting[job.id] = "the node is measuring something else"
@@ -122,7 +124,8 @@ def _obstacle(
     if job.host.hindrance or job.outage:
         return job.host.hindrance or job.outage
     if needs_window and not window:
-        return "a run locks this backend's users out, and no maintenance window covers the node; add one"
+        why = "a run locks this backend's users out" if job.needs_window else "check its labels"
+        return f"no maintenance window covers the node; {why}"
     if window and now < window[0]:
         return f"the next maintenance window opens at {format_moment(window[0])}"
     if now < job.not_before:

@@ -68,7 +68,8 @@
 - name: Create the user and the state directory
   ansible.builtin.shell:
     cmd: systemd-sysusers ctxcert.conf && systemd-tmpfiles --create ctxcert.conf
-    creates: /var/lib/ctxcert-agent
+  register: ctxcert_users
+  changed_when: "'Creating' in ctxcert_users.stderr"
 
 - name: Write the config
   ansible.builtin.template:
