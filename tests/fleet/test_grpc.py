@@ -39,10 +39,10 @@ def test_the_command_turns_grpcs_fork_handlers_off_before_it_loads_grpc():
 @pytest.mark.parametrize("shipped", [True, False])
 async def test_a_silent_stream_survives_its_own_keepalive(shipped):
     """With gRPC's default server options the same client is thrown out, which shows that it does ping."""
-    interval_ms = 400
+    interval_ms = 1000
 
     async def stay_silent(request, context):
-        await asyncio.sleep(10 * interval_ms / 1000)
+        await asyncio.sleep((10 if shipped else 60) * interval_ms / 1000)
         yield b"still here"
 
     server = grpc.aio.server(options=network.server_options(interval_ms) if shipped else [])

@@ -116,7 +116,7 @@ async def test_a_stream_opened_before_a_removal_cannot_say_hello_after_it(aggreg
     async with (await fleet.join("a")).channel() as channel:
         stream = AgentServiceStub(channel).Work()
         await stream.wait_for_connection()
-        await IdentityServiceStub(channel).WhoAmI(WhoAmIRequest())  # by now the stream has been let in too
+        await IdentityServiceStub(channel).WhoAmI(WhoAmIRequest())  # by now the stream has arrived too
 
         await fleet.set_state("a", admin_pb.NODE_STATE_REMOVED)
 
@@ -170,7 +170,7 @@ async def test_an_identity_ends_even_on_an_open_stream(aggregator):
 
     await until(is_over)
 
-    assert "the identity of a expired" in await refusal_of(agent.report())
+    assert "the identity of a expired" in await refusal_of(agent.end(RunEnd(run_id="any")))
     assert (await who(await fleet.join("b"))).name == "b"  # so the server has renewed its own
 
 
@@ -222,7 +222,9 @@ async def test_an_inventory_that_cannot_be_believed_is_refused_and_leaves_nothin
     await agent.finish()
     agent.cells[0].facts["backend_version"].text = "b2"
 
-    assert "does not follow from its facts" in await refusal_of(agent.report())
+    await agent.stream.write(AgentMessage(inventory={"backends": [{"cells": [{"cell": agent.cells[0]}]}]}))
+
+    assert "does not follow from its facts" in await refusal_of(agent.read("ack"))
     assert [each.status for each in await fleet.certificates(everything=True)] == [STATUS_STALE]
 
 
@@ -230,11 +232,9 @@ async def test_a_message_beyond_all_limits_ends_only_its_own_stream(aggregator):
     fleet = await aggregator()
     agent = await fleet.agent()
 
-    async def send_and_wait():
-        await agent.stream.write(AgentMessage(sample=pb.Sample(nonce="x" * 5_000_000)))
-        await agent.read("ack")
+    with pytest.raises(grpc.aio.AioRpcError):
+        await agent.send(pb.Sample(nonce="x" * 5_000_000))
 
-    assert "larger than max" in await refusal_of(send_and_wait())
     await agent.connect()
     assert await agent.finish()
 

@@ -1,7 +1,7 @@
 """Who may call what. Every call passes through here, and a method that is not in the table is refused."""
 
 import contextvars
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -76,6 +76,19 @@ def check_expiry(caller: Peer) -> None:
         raise Refused(f"the identity of {caller.name} expired at {format_moment(caller.expires)}; join again")
 
 
+async def _begun(messages: AsyncIterator[Any]) -> AsyncIterator[Any]:
+    """Wait for the first message. A client whose write meets our refusal is told "internal error", and not why."""
+    first = await anext(messages, None)
+
+    async def whole() -> AsyncIterator[Any]:
+        if first is not None:
+            yield first
+            async for message in messages:
+                yield message
+
+    return whole()
+
+
 class Guard(grpc.aio.ServerInterceptor):
     """Also turns the expected errors into statuses."""
 
@@ -89,6 +102,8 @@ class Guard(grpc.aio.ServerInterceptor):
         method, kind = handler_call_details.method, "stream_stream" if handler.request_streaming else "unary_unary"
 
         async def guarded(request: Any, context: Context) -> Any:
+            if handler.request_streaming:
+                request = await _begun(aiter(request))
             try:
                 peer.set(await self._admit(method, context))
                 return await getattr(handler, kind)(request, context)

@@ -63,7 +63,7 @@ class Agents(AgentServiceServicer):
         now = datetime.now(UTC)
         session.send(AggregatorMessage(welcome=Welcome(sent_at=stamp(now), lease_s=runs.LEASE.total_seconds())))
         try:
-            if caller.name:  # it may have been removed while its stream waited for this hello
+            if caller.name:  # a removal just before this found no session to hang up on
                 await members.admit(self._store, caller.name, caller.enrolment)
             if refusal := await members.greet(self._store, hello, has_rival, now):
                 log.warning("agent refused", node=hello.node, peer=context.peer(), reason=refusal)
