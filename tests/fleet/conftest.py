@@ -38,3 +38,4 @@ async def aggregator(folder):
 def fleet(folder):
     with Fleet(folder) as running:
         yield running
+        print(running.logs())  # shown when the test has failed

@@ -76,10 +76,13 @@ class Fleet:
     def __exit__(self, kind, *_):
         for service in reversed(self.services):
             service.stop(signal.SIGKILL)
-        logs = "".join(service.log.read_text() for service in self.services if service.log.exists())
+        logs = self.logs()
         if kind or "Traceback" in logs:
             print(logs)
         assert "Traceback" not in logs
+
+    def logs(self):
+        return "".join(service.log.read_text() for service in self.services if service.log.exists())
 
     def start(self, config='level = "quick"', policy=None):
         self.aggregator.config.write_text(f'address = "127.0.0.1:{self.port}"\njoin_port = {self.join_port}\n{config}')
@@ -93,11 +96,11 @@ class Fleet:
         self.aggregator.start(**env)
         wait_until(lambda: self.aggregator.said("aggregator ready") > before)
 
-    def agent(self, name, url, backend="raw = true", top=""):
+    def agent(self, name, url, backend="raw = true", top="", interval_s=0.3):
         """Joined, and not yet started."""
         agent = Service(self.folder, "agent", name)
         self.services.append(agent)
-        agent.config.write_text(f'check_interval_s = 0.3\n{top}\n[[backends]]\nurl = "{url}"\n{backend}\n')
+        agent.config.write_text(f'check_interval_s = {interval_s}\n{top}\n[[backends]]\nurl = "{url}"\n{backend}\n')
         agent.joined = ctxcert("agent", "join", self.token(), "--name", name, *agent.where)
         assert agent.joined.status == 0, agent.joined.stderr
         return agent

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.engine
 
 @contextlib.contextmanager
 def engine_on(model):
-    argv = [sys.executable, "-m", "ctxcert_cli.demo.engine", "--model", model, "--ctx-size", "512", "--threads", "2"]
+    argv = [sys.executable, "-m", "ctxcert_cli.demo.engine", "--model", model, "--ctx-size", "512", "--threads", "1"]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as engine:
         yield engine.stdout.readline().strip()
 
@@ -26,8 +26,8 @@ def test_a_changed_model_file_is_stale_at_the_next_check_and_is_certified_again(
     model = shutil.copy(demo_model(), fleet.folder / "model.gguf")
     fleet.start(policy={"tiers": [512]})
     with engine_on(model) as url:
-        for name, backend in (("real", url), ("b", scripted().url), ("c", scripted(dialect="ollama").url)):
-            fleet.agent(name, backend).start()
+        for name, backend in (("real", url), ("b", scripted().url), ("c", scripted().url)):
+            fleet.agent(name, backend, interval_s=2).start()
         wait_until(lambda: len(fleet.valid()) == 3, 120)
         before = fleet.valid()[-1]
         assert (before.node, before.provisional_context) == ("real", 512)

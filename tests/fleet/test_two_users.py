@@ -31,7 +31,7 @@ def agent_of_its_own(fleet, config):
     fleet.services.append(agent)
     agent.state.mkdir()
     give(agent.state, AGENT)
-    agent.config.write_text(f"check_interval_s = 0.5\n{config}")
+    agent.config.write_text(f"check_interval_s = 2\n{config}")
     agent.joined = ctxcert("agent", "join", fleet.token(), "--name", "a", *agent.where)
     assert {path.stat().st_uid for path in agent.state.rglob("*")} == {AGENT}
     return agent
@@ -66,6 +66,7 @@ def test_a_run_on_a_developers_modeld_yields_when_their_editor_comes_back(fleet)
     shutil.copy(demo_model(), home / ".contenox/models/smol/model.gguf")
     contenox = shutil.copy(os.environ["CONTENOX_V036_BIN"], home / "contenox")
     give(home, DEVELOPER)
+    contenox.chmod(0o755)
     fleet.start('[[windows]]\nstart = "00:00"\nend = "24:00"\ntimezone = "UTC"', policy={"tiers": [512]})
     fleet.folder.chmod(0o755)
     env = {name: value for name, value in os.environ.items() if name in ("PATH", "CONTENOX_LLAMA_BACKEND_DIR")}
