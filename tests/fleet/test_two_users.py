@@ -37,6 +37,18 @@ def agent_of_its_own(fleet, config):
     return agent
 
 
+def tell(editor, method, **params):
+    editor.stdin.write(
+        json.dumps({"jsonrpc": "2.0", "id": method, "method": method, "params": params}).encode() + b"\n"
+    )
+    editor.stdin.flush()
+
+
+def ask(editor, method, **params):
+    tell(editor, method, **params)
+    return next(reply for reply in map(json.loads, editor.stdout) if reply.get("id") == method)
+
+
 def test_a_lease_in_a_private_home_is_read(fleet):
     modeld, home = ScriptedModeld(), fleet.folder / "home"
     home.mkdir()
@@ -83,6 +95,7 @@ def test_a_run_on_a_developers_modeld_yields_when_their_editor_comes_back(fleet)
         wait_until(lambda: lease.exists() and "endpoint" in lease.read_text())
         for arguments in (
             ["config", "set", "update-check", "false"],
+            ["init"],
             ["backend", "add", "local", "--type", "llama", "--url", home / ".contenox/models"],
             ["config", "set", "default-provider", "llama"],
             ["config", "set", "default-model", "smol"],
@@ -93,8 +106,11 @@ def test_a_run_on_a_developers_modeld_yields_when_their_editor_comes_back(fleet)
         assert "provisional" not in agent.joined.stdout
         wait_until(fleet.stored)
 
-        editor = stack.enter_context(as_developer(contenox, "chat", "--max-tokens", "1", "Hello"))
+        editor = stack.enter_context(as_developer(contenox, "acp", stdin=subprocess.PIPE, stdout=subprocess.PIPE))
         stack.callback(editor.kill)
+        ask(editor, "initialize", protocolVersion=1, clientCapabilities={})
+        session = ask(editor, "session/new", cwd=str(home), mcpServers=[])["result"]["sessionId"]
+        tell(editor, "session/prompt", sessionId=session, prompt=[{"type": "text", "text": "Hello"}])
 
         wait_until(lambda: agent.said("a user came to modeld"))
         wait_until(lambda: not psutil.Process(agent.process.pid).children())
