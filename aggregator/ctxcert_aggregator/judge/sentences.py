@@ -17,20 +17,23 @@ from ctxcert_aggregator.judge.policy import checks_quality
 def reservations(evidence: Evidence, ladder: Ladder) -> Iterator[Reservation]:
     cell = evidence.cell
     if cell.result_class != RESULT_CLASS_CONTENOX_PRODUCT_PATH:
-        sentence = "The turns did not go through contenox; put it on PATH or pass --contenox, without --raw."
+        sentence = "The turns did not go through contenox; put it on PATH or name it with --contenox, and turn raw off."
         yield Reservation(code="raw", sentence=sentence)
     if evidence.level != LEVEL_FULL:
-        yield Reservation(code="quick", sentence="Level quick only screens the tiers; pass --level full.")
+        yield Reservation(
+            code="quick", sentence="Level quick only screens the tiers; pass --level full, or set level in a fleet."
+        )
     if not checks_quality(evidence.profile):
         sentence = "Quality was not checked; set quality.floor or quality.keep above 0 in the policy."
         yield Reservation(code="quality_unchecked", sentence=sentence)
     if missing := [name for name, spec in FACTS.items() if spec.required and name not in cell.facts]:
-        sentence = f"These facts are unknown: {', '.join(missing)}; declare each with --fact NAME=VALUE."
+        remedy = "declare each with --fact NAME=VALUE, or under facts in agent.toml"
+        sentence = f"These facts are unknown: {', '.join(missing)}; {remedy}."
         yield Reservation(code="unknown_facts", sentence=sentence)
     passed = [rung for rung in ladder.rungs if all(rung.verdict(climb) == PASS for climb in CLIMBS)]
     placed = all(any(check.gate == "fallback" for check in rung.checks) for rung in passed)
     if not placed and text_of(cell.facts, "device_kind"):
-        sentence = "Nothing shows that all of the model is on the accelerator; if it is, pass --fact offload=full."
+        sentence = "Nothing shows that all of the model is on the accelerator; if it is, declare the fact offload=full."
         yield Reservation(code="placement_unchecked", sentence=sentence)
 
 
