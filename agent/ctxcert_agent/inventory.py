@@ -79,6 +79,12 @@ def _model_facts(cell: Cell, description: Description, cache_dir: Path) -> Facts
         return {}
     try:
         model = read_model(description.weights)
+        holds_it_from_start = description.process if description.loaded is None else None
+        if holds_it_from_start and any(map(holds_it_from_start.predates, model.files)):
+            cell.notes.append(
+                "The model's file changed after the server started, and may not be what it serves; restart it."
+            )
+            return {}
         cell.shape.CopyFrom(model.shape)
         if "model_digest" in description.facts or not model.files:
             return model.facts

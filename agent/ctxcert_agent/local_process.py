@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import math
 import os
 import socket
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ class LocalProcess:
     argv: list[str]
     environment: dict[str, str] | None  # None when it is not ours to read
     cwd: Path | None
+    started_at: float = math.inf  # seconds since the epoch
 
     def flag(self, *names: str, env: str | None = None) -> str | None:
         """The value of an option; the last mention wins, and the environment comes after the command line."""
@@ -34,12 +36,16 @@ class LocalProcess:
     def runs(self, program: str) -> bool:
         return _runs(self.argv, program)
 
+    def predates(self, path: Path) -> bool:
+        """Whether the file, or the link to it, changed after the process started. Start times are coarse."""
+        return max(path.stat().st_ctime, path.lstat().st_ctime) > self.started_at + 2
+
     def own_program(self) -> Path | None:
         """Its executable, if the process is our own user's and the file has not been replaced since."""
         with contextlib.suppress(psutil.Error, OSError):
             process = psutil.Process(self.pids[0])
             path = Path(process.exe())
-            if process.uids().effective == os.geteuid() and path.stat().st_ctime <= process.create_time() + 2:
+            if process.uids().effective == os.geteuid() and not self.predates(path):
                 return path
         return None
 
@@ -105,6 +111,7 @@ def read_process(pid: int) -> LocalProcess | None:
             argv=process.cmdline(),
             environment=_if_allowed(process.environ),
             cwd=Path(cwd) if cwd else None,
+            started_at=process.create_time(),
         )
     except psutil.Error:
         return None

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -117,6 +118,17 @@ def test_weights_are_hashed_once_and_again_when_they_change(tmp_path, monkeypatc
 
     assert (digests, len(reads)) == ([f"sha256:{hashlib.sha256(b'one').hexdigest()}"] * 2, 1)
     assert weights_digest([weights], tmp_path) == f"sha256:{hashlib.sha256(b'two').hexdigest()}"
+
+
+def test_a_file_that_is_newer_than_its_server_is_not_what_it_serves(tmp_path):
+    (tmp_path / "old.gguf").touch()
+    (tmp_path / "link.gguf").symlink_to(sys.executable)
+    changed = (tmp_path / "old.gguf").stat().st_ctime
+
+    earlier, later = (replace(process("llama-server"), started_at=changed + offset) for offset in (-60, 60))
+
+    assert [earlier.predates(tmp_path / name) for name in ("old.gguf", "link.gguf")] == [True, True]
+    assert not later.predates(tmp_path / "old.gguf")
 
 
 def test_an_idle_backend_on_a_gpu_host_keeps_the_devices_that_it_was_seen_on(tmp_path, monkeypatch):

@@ -7,17 +7,23 @@ import sys
 
 import pytest
 
+from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.certificate_pb2 import STATUS_STALE
+from tests.fleet.processes import free_ports
 from tests.support.command import wait_until
 
 pytestmark = pytest.mark.engine
 
 
 @contextlib.contextmanager
-def engine_on(model):
-    argv = [sys.executable, "-m", "ctxcert_cli.demo.engine", "--model", model, "--ctx-size", "512", "--threads", "1"]
+def engine_on(model, port):
+    argv = [sys.executable, "-m", "ctxcert_cli.demo.engine", "--model", model, "--ctx-size", "512", "--port", str(port)]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as engine:
         yield engine.stdout.readline().strip()
+
+
+def real_cell(fleet):
+    return Cell.FromString(next(iter(fleet.rows("SELECT cell FROM cells WHERE node = 'real'")), [b""])[0])
 
 
 def test_a_changed_model_file_is_stale_at_the_next_check_and_is_certified_again(fleet, scripted):
@@ -25,7 +31,8 @@ def test_a_changed_model_file_is_stale_at_the_next_check_and_is_certified_again(
 
     model = shutil.copy(demo_model(), fleet.folder / "model.gguf")
     fleet.start(policy={"tiers": [512]})
-    with engine_on(model) as url:
+    [port] = free_ports(1)
+    with engine_on(model, port) as url:
         for name, backend in (("real", url), ("b", scripted().url), ("c", scripted().url)):
             fleet.agent(name, backend, interval_s=2).start()
         wait_until(lambda: len(fleet.valid()) == 3, 120)
@@ -37,10 +44,13 @@ def test_a_changed_model_file_is_stale_at_the_next_check_and_is_certified_again(
 
         wait_until(lambda: fleet.rows(f"SELECT 1 FROM cells WHERE node = 'real' AND cell_id <> '{before.cell_id}'"))
         [(status, reason)] = fleet.rows(f"SELECT status, status_reason FROM records WHERE sequence = {before.sequence}")
-        assert (status, reason) == (STATUS_STALE, "the cell changed: model_digest")
-        wait_until(lambda: len(fleet.valid()) == 3, 120)
+        assert (status, "model_digest" in reason) == (STATUS_STALE, True)
+        # The engine still serves the old weights, so the new file's digest is not put to them.
+        assert "model_digest" not in real_cell(fleet).facts
 
-    after = fleet.valid()[-1]
-    assert (after.sequence, after.provisional_context) == (4, 512)
-    assert after.cell_id != before.cell_id
+    with engine_on(model, port):
+        wait_until(lambda: "model_digest" in real_cell(fleet).facts)
+        after = wait_until(lambda: [c for c in fleet.valid() if c.cell_id == real_cell(fleet).id], 120)[0]
+
+    assert (after.provisional_context, after.cell_id != before.cell_id) == (512, True)
     fleet.check_evidence()

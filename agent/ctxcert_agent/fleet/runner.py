@@ -43,6 +43,15 @@ class Task:
         self.stop.set()
 
 
+async def _acquire(watch: Watch, task: Task) -> bool:
+    """Wait for a check to end, unless the run is called off or the check never will."""
+    while watch.lock.locked():
+        if task.stop.is_set() or watch.hindrance:
+            return False
+        await asyncio.sleep(0.05)
+    return await watch.lock.acquire()
+
+
 class Runner:
     def __init__(
         self, settings: Settings, watches: list[Watch], spool: Spool, drain: Drain, on_news: Callable[[], None]
@@ -55,7 +64,8 @@ class Runner:
         self._drain = drain
 
     def hindrance(self) -> str:
-        return self._drain.hindrance or self._spool.hindrance()
+        stuck = next((watch.hindrance for watch in self._watches if watch.hindrance), "")
+        return self._drain.hindrance or self._spool.hindrance() or stuck
 
     def close_interrupted(self) -> None:
         """End the run that the last process left. Its samples count if its cell is still here."""
@@ -63,7 +73,7 @@ class Runner:
         if spool.run_id and not spool.has_ended:
             sound = self._watch_of(spool.cell_id) and not spool.is_damaged
             doubt = Error(kind=ERROR_KIND_CELL_CHANGED, message="the agent stopped in mid-run, and cannot vouch for it")
-            self._finish(RunEnd(cut_short=True, error=None if sound else doubt))
+            self._finish(RunEnd(cut_short=True, agent_died=True, error=None if sound else doubt))
 
     async def carry_out(self, task: Task) -> None:
         log.info("run started", run=task.run.id, cell=task.run.cell_id, tier_tokens=task.run.tier_tokens)
@@ -72,9 +82,13 @@ class Runner:
             end = RunEnd(error=Error(kind=ERROR_KIND_BUSY, message=self.hindrance() or "the spool cannot be written"))
         elif watch is None:
             end = RunEnd(error=Error(kind=ERROR_KIND_SETUP, message="this node has no such cell"))
+        elif not await _acquire(watch, task):
+            end = RunEnd(cut_short=True)
         else:
-            async with watch.lock:
+            try:
                 end = await self._on_backend(watch, task)
+            finally:
+                watch.lock.release()
         if end.HasField("error") or end.cut_short:
             await self._drain.restore()
         self._finish(end)

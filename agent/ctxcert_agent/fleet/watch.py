@@ -19,6 +19,8 @@ from ctxcert_agent.inventory import Found, find_cell
 
 log = structlog.get_logger()
 
+STUCK_AFTER_S = 900
+
 
 @dataclass
 class Watch:
@@ -31,6 +33,13 @@ class Watch:
     # Held through a run too: a check would disturb the timing, and see the run's own doings.
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     checked_at: float = 0
+    checking_since: float | None = None
+
+    @property
+    def hindrance(self) -> str:
+        """A wedged driver or a dead mount blocks a thread for good, and the last report would pass for a new one."""
+        stuck = self.checking_since is not None and time.monotonic() > self.checking_since + STUCK_AFTER_S
+        return f"the check of {self.source.target.url} does not end; see to its GPU and model files" if stuck else ""
 
     @property
     def is_overdue(self) -> bool:
@@ -46,6 +55,7 @@ class Watch:
 
     async def check(self) -> None:
         report, found = BackendReport(name=self.source.target.url), dict[str, Found]()
+        self.checking_since = time.monotonic()
         try:
             await (self._find_one if self.settings.attended else self._find_all)(report, found)
         except Exception as error:
@@ -53,6 +63,7 @@ class Watch:
                 raise
             del report.problems[:]  # what stopped the search says best why cells are missing
             report.problems.append(as_error(error))
+        self.checking_since = None
         before = self.report or BackendReport()
         for problem in (problem for problem in report.problems if problem not in before.problems):
             log.warning("backend problem", backend=report.name, problem=problem.message)

@@ -68,6 +68,5 @@ def reuse(evidence: Evidence, tier: int) -> Iterator[Reuse]:
 
 
 def _recomputed_history(turn: pb.Sample) -> int:
-    """What was computed beyond the new text and the template around it, short of the stable context."""
-    earlier = max(0, turn.sent_tokens - turn.template_tokens - turn.stable_tokens - turn.new_tokens)
-    return max(0, min(turn.prefilled_tokens - turn.new_tokens, earlier)) if turn.history_turn > 1 else 0
+    """What was computed of the suffix beyond its new text. A few of these tokens are the template's."""
+    return max(0, min(turn.prefilled_tokens, turn.suffix_tokens) - turn.new_tokens) if turn.history_turn > 1 else 0

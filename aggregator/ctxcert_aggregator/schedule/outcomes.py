@@ -1,5 +1,7 @@
 """What a ladder's state means for its job."""
 
+from collections.abc import Container
+
 from ctxcert.units import format_tokens
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.judge.evidence import FAIL, Evidence
@@ -8,11 +10,24 @@ from ctxcert_aggregator.judge.ladder import Ladder
 _RUN_START_MS = 1000
 # A restart of the backend may mend these, and changes no fact of the cell.
 _PASSING_GATES = {"fallback", "stability"}
+_CELL_GATES = _PASSING_GATES | {"clamp", "fit"}
 
 
-def lowest_failure(ladder: Ladder) -> tuple[int, str] | None:
+def lowest_failure(ladder: Ladder, gates: Container[str] | None = None) -> tuple[int, str] | None:
     failures = ((rung.tokens, check) for rung in ladder.rungs for check in rung.checks if check.verdict == FAIL)
-    return next(((tier, f"{format_tokens(tier)} {check.gate}: {check.sentence}") for tier, check in failures), None)
+    return next(
+        (
+            (tier, f"{format_tokens(tier)} {check.gate}: {check.sentence}")
+            for tier, check in failures
+            if gates is None or check.gate in gates
+        ),
+        None,
+    )
+
+
+def lowest_fault(ladder: Ladder) -> tuple[int, str] | None:
+    """A failure that no budget has a part in, and that so speaks against the cell's other profiles too."""
+    return lowest_failure(ladder, _CELL_GATES)
 
 
 def deserves_retry(record: Record) -> bool:

@@ -96,6 +96,8 @@ class Scheduler:
     async def _judge(self, job: Job, evidence: Evidence, start: bool, until: datetime | None) -> None:
         ladder = await asyncio.to_thread(climb_ladder, evidence)
         planned, now = next_run(evidence, ladder), _now()
+        if fault := outcomes.lowest_fault(ladder):
+            await ladders.disprove_others(self._store, job.id, *fault, now)
         if planned and start:
             if run := await self._lease(job, planned, until):
                 self._tell(job.id, Progress(run=run, remaining_s=remaining_s(evidence, ladder)))

@@ -129,7 +129,8 @@ class Admin(AdminServiceServicer):
                 item.change.after_context = context_tokens
         if not request.dry_run:
             await policy.apply(self._store, profiles, level, _act())
-            await self._scheduler.take_pass()  # so that what needs no measuring is valid again when we answer
+            # So that what needs no measuring is valid again when we answer. A cancelled pass could strand a lease.
+            await asyncio.shield(self._scheduler.take_pass())
         return pb.ApplyPolicyResponse(changes=[item.change for item in affected])
 
     async def ListAudit(self, request: pb.ListAuditRequest, context: Context) -> pb.ListAuditResponse:

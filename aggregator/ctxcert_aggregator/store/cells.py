@@ -78,6 +78,7 @@ def _lose(sql: Sql, row: Any, inventory: Inventory, now: datetime) -> None:
         return
     elif problems:
         reason = f"the cell cannot be read: {problems[0].message}"
+        records.withdraw_evidence(sql, row.node, row.cell_id)  # whatever comes back has to show itself again
     else:
         reason = "the node no longer offers this model"
     records.end(sql, STATUS_STALE, reason, Act(now), OF_CELL, row.node, row.cell_id)

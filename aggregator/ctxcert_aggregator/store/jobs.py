@@ -14,6 +14,7 @@ from ctxcert_aggregator.store import records
 from ctxcert_aggregator.store.core import Refused, Sql, insert, moment, ms, new_id, transaction
 
 _STALE_A_DAY = 3
+_NOW_LASTS = timedelta(hours=12)  # a retry, or a node that was away, must not disturb users days later
 
 
 def add(
@@ -118,7 +119,7 @@ def read(sql: Sql, now: datetime) -> Queue:
             queued=moment(row.queued_ms),
             host=nodes[row.node],
             needs_window=bool(row.needs_window),
-            ignores_windows=bool(row.ignores_windows),
+            ignores_windows=bool(row.ignores_windows) and not row.failures and row.queued_ms > ms(now - _NOW_LASTS),
             outage=row.outage,
             unjudged=bool(row.unjudged) and row.series_id not in unsettled,
             not_before=moment(row.not_before_ms),

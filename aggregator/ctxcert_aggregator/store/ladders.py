@@ -128,6 +128,20 @@ def carry_on(sql: Sql, job_id: str, failed: tuple[int, str] | None, not_before: 
 
 
 @transaction
+def disprove_others(sql: Sql, job_id: str, tier: int, why: str, now: datetime) -> None:
+    """End the cell's records that claim this tier on older evidence, and have them measured afresh."""
+    job = _job(sql, job_id)
+    if not job or job.cause == ATTENDED:
+        return
+    older = "SELECT id FROM series WHERE opened_ms < (SELECT opened_ms FROM series WHERE id = ?)"
+    where = f"{records.OF_CELL} AND (certified_context >= ? OR provisional_context >= ?) AND series_id IN ({older})"
+    values = (job.node, job.cell_id, tier, tier, job.series_id)
+    disproved = f"SELECT series_id FROM records WHERE {records.VALID} AND {where}"
+    sql(f"UPDATE series SET withdrawn = 1 WHERE id IN ({disproved})", *values)
+    records.end(sql, STATUS_STALE, f"a new run failed: {why}", Act(now), where, *values)
+
+
+@transaction
 def set_back(sql: Sql, job_id: str, why: str, now: datetime) -> None:
     if job := _job(sql, job_id):
         _set_back(sql, job, why, now)
@@ -136,7 +150,7 @@ def set_back(sql: Sql, job_id: str, why: str, now: datetime) -> None:
 def _set_back(sql: Sql, job: Any, why: str, now: datetime) -> None:
     sql("UPDATE runs SET job_id = NULL WHERE job_id = ?", job.id)  # the next attempt starts with a clean slate
     failures = job.failures + 1
-    columns = {"failures": failures, "setback": why, "not_before_ms": ms(now + backoff(failures))}
+    columns = {"failures": failures, "ignores_windows": 0, "setback": why, "not_before_ms": ms(now + backoff(failures))}
     update(sql, "jobs", ("id", job.id), unjudged=0, **columns)
 
 

@@ -34,7 +34,15 @@ def _digest(secret: str) -> str:
 def add_token(sql: Sql, secret: str, role: Role.ValueType, name: str, uses: int, expires: datetime, act: Act) -> Token:
     token = Token(id=new_id(), role=role, uses=uses, expires_at=stamp(expires))
     columns = {"role": role, "name": name, "uses_left": uses, "expires_ms": ms(expires)}
-    insert(sql, "tokens", id=token.id, secret_digest=_digest(secret), **columns)
+    insert(
+        sql,
+        "tokens",
+        id=token.id,
+        secret_digest=_digest(secret),
+        created_ms=ms(act.now),
+        created_by=act.actor,
+        **columns,
+    )
     detail = f"token {token.id}: role {label(Role, role)}, uses {uses}, until {format_moment(expires)}"
     note(sql, act, "token.create", name, detail)
     return token
@@ -63,6 +71,8 @@ def enrol(sql: Sql, request: JoinRequest, key_pin: str, expires: datetime, now: 
         return Member(name, known.role, known.enrolment)  # the answer to its first try was lost
     if not sql("UPDATE tokens SET uses_left = uses_left - 1 WHERE id = ? AND uses_left > 0 RETURNING 1", token.id):
         raise Refused("the token has been used; make another with `ctxcert token create`")
+    if known and token.created_ms < (known.removed_ms or 0):
+        raise Refused(f"{name} was removed after this token was made; it needs a new token to join again")
     if known and known.role != token.role:
         raise Refused(f"the name {name} belongs to the role {label(Role, known.role)}; choose another")
     if in_good_standing and not token.name:
@@ -177,7 +187,8 @@ def set_state(sql: Sql, name: str, state: NodeState.ValueType, act: Act) -> None
     if state == NODE_STATE_REMOVED:
         _disown(sql, name, STATUS_REVOKED, "the node was removed", act)
         sql("DELETE FROM cells WHERE node = ?", name)
-        sql("DELETE FROM tokens WHERE name = ?", name)
+        sql("DELETE FROM tokens WHERE name = ? OR created_by = ?", name, name)
+        update(sql, "nodes", ("name", name), removed_ms=ms(act.now))
 
 
 def _disown(sql: Sql, name: str, status: Status.ValueType, reason: str, act: Act) -> None:

@@ -5,12 +5,13 @@ from typing import Any
 
 from ctxcert.v1.agent_service_pb2 import Hello
 from ctxcert.v1.run_pb2 import Run, RunEnd
-from ctxcert.v1.sample_pb2 import ERROR_KIND_BUSY, ERROR_KIND_CELL_CHANGED, Sample
+from ctxcert.v1.sample_pb2 import ERROR_KIND_BUSY, ERROR_KIND_CELL_CHANGED, TURN_KIND_LOAD, TURN_KIND_PRIME, Sample
 from ctxcert_aggregator.judge.intake import problem_with_sample
-from ctxcert_aggregator.schedule.queue import ATTENDED
+from ctxcert_aggregator.schedule.queue import ATTENDED, backoff
 from ctxcert_aggregator.store.core import Refused, Sql, insert, ms, transaction, update
 
 LEASE = timedelta(minutes=10)
+_CRASHES_TO_BACK_OFF = 5
 
 
 def extend_lease(sql: Sql, node: str, now: datetime) -> None:
@@ -75,12 +76,26 @@ def end_run(sql: Sql, node: str, end: RunEnd, now: datetime) -> None:
     job = next(iter(sql("SELECT * FROM jobs WHERE id = ?", row.job_id)), None)
     deferred = job and job.cause != ATTENDED and end.error.kind == ERROR_KIND_BUSY
     if job and deferred:
-        _defer(sql, job, end.error.message, progressed=count > 1, now=now)
+        _defer(sql, job, end.error.message, _got_anywhere(sql, row.id), now)
     elif job:
-        update(sql, "jobs", ("id", job.id), unjudged=1, deferred_since_ms=None, setback="")
+        update(sql, "jobs", ("id", job.id), deferred_since_ms=None, setback="")
+    if job:  # even a run that gave way may have disproved a claim
+        crashes = job.crashes + 1 if end.agent_died else 0
+        update(sql, "jobs", ("id", job.id), unjudged=int(bool(count or not deferred or job.unjudged)), crashes=crashes)
+        if crashes >= _CRASHES_TO_BACK_OFF:
+            setback = f"The agent or its host went down in each of the last {crashes} runs."
+            not_before = now + backoff(job.failures + 1)
+            update(
+                sql, "jobs", ("id", job.id), failures=job.failures + 1, setback=setback, not_before_ms=ms(not_before)
+            )
     # The judge gives up on a step that gets nowhere in three runs. Making way for users is not such a run.
     if deferred or end.cut_short:
         sql("UPDATE runs SET job_id = NULL WHERE id = ?" if count else "DELETE FROM runs WHERE id = ?", row.id)
+
+
+def _got_anywhere(sql: Sql, run_id: str) -> bool:
+    samples = (Sample.FromString(row.sample) for row in sql("SELECT sample FROM samples WHERE run_id = ?", run_id))
+    return any(turn.kind not in (TURN_KIND_LOAD, TURN_KIND_PRIME) and not turn.disturbance for turn in samples)
 
 
 def _defer(sql: Sql, job: Any, why: str, progressed: bool, now: datetime) -> None:

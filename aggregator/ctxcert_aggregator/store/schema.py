@@ -21,7 +21,9 @@ def create_tables(db: Database) -> None:
             role INTEGER NOT NULL,
             name TEXT NOT NULL,
             uses_left BIGINT NOT NULL,
-            expires_ms BIGINT NOT NULL
+            expires_ms BIGINT NOT NULL,
+            created_ms BIGINT NOT NULL,
+            created_by TEXT NOT NULL
         )""",
         # Everyone who has joined. An identity is good only while it carries its node's enrolment.
         """CREATE TABLE nodes (
@@ -35,6 +37,7 @@ def create_tables(db: Database) -> None:
             generation BIGINT NOT NULL DEFAULT 0,
             generation_nonce TEXT NOT NULL DEFAULT '',
             copy_seen_ms BIGINT,
+            removed_ms BIGINT,
             hello BLOB,
             inventory BLOB,
             seen_ms BIGINT
@@ -74,6 +77,7 @@ def create_tables(db: Database) -> None:
             queued_ms BIGINT NOT NULL,
             evidence_since_ms BIGINT NOT NULL DEFAULT 0,
             ignores_windows INTEGER NOT NULL DEFAULT 0,
+            crashes INTEGER NOT NULL DEFAULT 0,
             series_id TEXT REFERENCES series (id),
             cell BLOB,
             unjudged INTEGER NOT NULL DEFAULT 0,

@@ -13,6 +13,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--alias")
+    parser.add_argument("--port", type=int, default=0)
     parser.add_argument("--ctx-size", type=int, required=True)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--cache-type-k", default="f16")
@@ -29,6 +30,7 @@ def main() -> None:
     if options.alias:
         params.model_alias = {options.alias}
     params.hostnames = ["127.0.0.1"]
+    params.port = options.port
     params.ui = False
     params.n_ctx = options.ctx_size
     params.n_parallel = 1

@@ -165,12 +165,15 @@ class RunEnd(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     SAMPLE_COUNT_FIELD_NUMBER: _builtins.int
     CUT_SHORT_FIELD_NUMBER: _builtins.int
+    AGENT_DIED_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
     sample_count: _builtins.int
     """How many samples the run took. A run of which the store has fewer is evidence of nothing."""
     cut_short: _builtins.bool
     """True when it was stopped for a reason outside the cell, such as the end of a maintenance window."""
+    agent_died: _builtins.bool
+    """True when the agent found the run unfinished at its start. Such a run is also cut short."""
     @_builtins.property
     def error(self) -> _sample_pb2.Error:
         """Present when the run could not be carried through."""
@@ -182,10 +185,11 @@ class RunEnd(_message.Message):
         error: _sample_pb2.Error | None = ...,
         sample_count: _builtins.int = ...,
         cut_short: _builtins.bool = ...,
+        agent_died: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cut_short", b"cut_short", "error", b"error", "run_id", b"run_id", "sample_count", b"sample_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_died", b"agent_died", "cut_short", b"cut_short", "error", b"error", "run_id", b"run_id", "sample_count", b"sample_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
