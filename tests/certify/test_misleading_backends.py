@@ -139,6 +139,12 @@ def test_ollama_cutting_the_prompt_in_half_fails_however_fast_it_is(scripted, ce
     assert "OLLAMA_CONTEXT_LENGTH" in result.record["summary"]
 
 
+def test_ollama_listing_our_model_under_another_name_with_the_same_weights(scripted, certify):
+    result = certify(scripted(dialect="ollama", models=("first", "second"), window=512).url, "--model", "second")
+
+    assert "the backend gives 512" in result.said("clamp")
+
+
 def test_a_cut_that_no_count_shows_is_found_by_the_facts_near_the_start(scripted, certify):
     backend = scripted(dialect="openai", usage="none", cuts_to=900)
 

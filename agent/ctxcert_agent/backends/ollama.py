@@ -14,6 +14,7 @@ from ctxcert_agent.backends.http import HttpBackend
 from ctxcert_agent.backends.http_wire import ChatStream
 from ctxcert_agent.backends.loose_json import dig, list_at, number_at, text_at
 from ctxcert_agent.backends.settings import settings_of
+from ctxcert_agent.config import Target
 from ctxcert_agent.local_process import LocalProcess
 from ctxcert_agent.model.shape import shape_from_gguf_metadata
 from ctxcert_agent.reply import Message
@@ -46,10 +47,19 @@ def _ms(event: Any, key: str) -> float | None:
     return nanoseconds / 1e6 if nanoseconds else None
 
 
+def _blobs(shown: Any) -> list[tuple[str, str]]:
+    """Path and SHA-256 of each file, the weights first. The digest in /api/tags is only the manifest's."""
+    return re.findall(r"^(?:FROM|ADAPTER) (.*sha256-([0-9a-f]{64}))$", text_at(shown, "modelfile") or "", re.M)
+
+
 class Ollama(HttpBackend):
     name = "ollama"
     usual_port = 11434
     stream_type = OllamaStream
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._files: dict[str, list[tuple[str, str]]] = {}
 
     async def recognise(self) -> bool:
         return text_at(await self.ask_if_offered("/api/version"), "version") is not None
@@ -65,8 +75,7 @@ class Ollama(HttpBackend):
         if "completion" not in (list_at(shown, "capabilities") or ["completion"]):
             raise ConfigError(f"{self.model} is not a model that writes text")
         info = dig(shown, "model_info") or {}
-        # A blob is named after the SHA-256 of its file. The digest in /api/tags is the manifest's.
-        blobs = re.findall(r"^(?:FROM|ADAPTER) (.*sha256-([0-9a-f]{64}))$", text_at(shown, "modelfile") or "", re.M)
+        blobs = _blobs(shown)
         parameters = sorted(" ".join(line.split()) for line in (text_at(shown, "parameters") or "").splitlines())
         prompting = [dig(shown, key) for key in ("template", "system", "messages")]
         facts = known(
@@ -124,8 +133,19 @@ class Ollama(HttpBackend):
             sample.placement.accelerator_bytes = on_accelerator
         return sample
 
-    async def _resident(self) -> dict[str | None, Any]:
-        return {text_at(entry, "name"): entry for entry in list_at(await self.ask("/api/ps"), "models")}
+    async def _resident(self) -> dict[str, Any]:
+        """Models with the same files share a runner, which keeps the name that it was first loaded by."""
+        resident = {}
+        for entry in list_at(await self.ask("/api/ps"), "models"):
+            name = text_at(entry, "name") or ""
+            is_ours = name == self.model or await self._files_of(name) == await self._files_of(self.model) != []
+            resident[self.model if is_ours else name] = entry
+        return resident
+
+    async def _files_of(self, model: str) -> list[tuple[str, str]]:
+        if model not in self._files:
+            self._files[model] = _blobs(await self.ask_if_offered("/api/show", {"model": model}))
+        return self._files[model]
 
 
 def _process_facts(process: LocalProcess) -> Facts:
