@@ -117,3 +117,4 @@ def _send(message: AgentMessage) -> None:
 
 if __name__ == "__main__":
     asyncio.run(_serve())
+    os._exit(0)  # the next run waits for this, and tidying up the interpreter takes longer than a short turn

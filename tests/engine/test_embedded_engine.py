@@ -28,14 +28,14 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path, model, monkey
 
 
 def test_a_small_window_fails_clamp_and_a_tighter_budget_lowers_the_tier(embedded, certify):
-    url, ladder = embedded(2048), {"tiers": [512, 2048, 4096]}
+    url, ladder = embedded(1536), {"tiers": [512, 1536, 4096]}
 
     loose = certify(url, policy=ladder)
     budget = loose.tier(512)["cold"]["first_output_ms"]["p95"] + 1
     tight = certify(url, policy=ladder | {"cold.first_output_ms": budget})
 
-    assert (loose.record["provisional_context"], loose.tier(4096)["failed_gates"]) == (2048, ["clamp"])
-    assert (tight.record["provisional_context"], tight.tier(2048)["failed_gates"]) == (512, ["first_output"])
+    assert (loose.record["provisional_context"], loose.tier(4096)["failed_gates"]) == (1536, ["clamp"])
+    assert (tight.record["provisional_context"], tight.tier(1536)["failed_gates"]) == (512, ["first_output"])
 
 
 def test_prompt_caching_switched_off_fails_warm_state_and_leaves_cold_standing(embedded, certify):

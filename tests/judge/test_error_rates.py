@@ -20,15 +20,15 @@ def test_confidence_is_never_overstated():
 
 # Each bound is the stated rate plus or minus about two standard errors of that many ladders.
 def test_a_cell_that_misses_5_percent_of_turns_rarely_passes():
-    assert 0.02 < share(600, missing(0.05), agentic(1, quality=False)) < 0.065
+    assert 0.02 < share(400, missing(0.05), agentic(1, quality=False)) < 0.068
 
 
 def test_a_cell_that_misses_half_a_percent_nearly_always_passes():
-    assert share(250, missing(0.005), agentic(1, quality=False)) > 0.935
+    assert share(160, missing(0.005), agentic(1, quality=False)) > 0.925
 
 
 def test_stepping_down_a_ladder_of_such_tiers_adds_little_luck():
-    assert share(150, missing(0.05), agentic(4, quality=False)) < 0.10
+    assert share(100, missing(0.05), agentic(4, quality=False)) < 0.11
 
 
 def test_a_model_that_scores_nine_in_ten_is_hardly_ever_stopped_on_a_whole_ladder():

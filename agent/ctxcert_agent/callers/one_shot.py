@@ -9,6 +9,9 @@ from ctxcert_agent.failure import Failure
 from ctxcert_agent.reply import OnOutput, Output, Reply
 from ctxcert_agent.tap import Tap
 
+# v0.36 exits with this when an answer that it did not stream reaches the output cap, as ours are meant to.
+_AT_THE_CAP = "token limit reached"
+
 
 class OneShot:
     kind: ClassVar[pb.Caller.ValueType] = pb.CALLER_ONE_SHOT
@@ -29,8 +32,8 @@ class OneShot:
         try:
             while data := await child.stdout.read(1 << 16):
                 on_output(Output(time.monotonic(), data.decode(errors="replace")))
-            if await child.process.wait():
-                raise Failure(pb.ERROR_KIND_CALLER, f"contenox said: {await child.last_words()}")
+            if await child.process.wait() and _AT_THE_CAP not in (words := await child.last_words()):
+                raise Failure(pb.ERROR_KIND_CALLER, f"contenox said: {words}")
         finally:
             await child.stop()
 
