@@ -53,6 +53,7 @@ class Link:
         self._changed = asyncio.Event()
         self._refused = False
         self._sent = 0  # of the spool's messages, on this stream
+        self._acknowledged = 0  # of its samples
         self._lease_s = 0.0
         self._lease_timer: asyncio.TimerHandle | None = None
         self._clock_offset = timedelta()
@@ -159,6 +160,7 @@ class Link:
             if inventory is not None and (self._report_due or inventory != last):
                 self._report_due, last, message = False, inventory, AgentMessage(inventory=inventory)
                 message.inventory.sent_at.GetCurrentTime()
+                message.inventory.unacknowledged_samples = max(0, self._spool.samples - self._acknowledged)
                 await stream.write(message)
             elif self._sent < len(self._spool.messages):
                 self._sent += 1
@@ -186,9 +188,11 @@ class Link:
             log.error("the aggregator refused a result", run=ack.run_id, reason=ack.refusal)
             self._refused = True
             self._stop(ack.run_id)
-        if not ack.HasField("index") and self._spool.has_ended:
+        if ack.HasField("index"):
+            self._acknowledged = ack.index + 1
+        elif self._spool.has_ended:
             self._spool.clear(refused=self._refused)
-            self._refused, self._sent = False, 0
+            self._refused, self._sent, self._acknowledged = False, 0, 0
 
     def _stop(self, run_id: str) -> None:
         for task in (self._running, *self._waiting):

@@ -33,6 +33,10 @@ class Spool:
     def has_ended(self) -> bool:
         return bool(self.messages) and self.messages[-1].HasField("run_end")
 
+    @property
+    def samples(self) -> int:
+        return len(self.messages) - self.has_ended
+
     def hindrance(self) -> str:
         try:
             free = shutil.disk_usage(self._folder.parent).free

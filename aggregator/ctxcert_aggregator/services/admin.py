@@ -64,10 +64,10 @@ class Admin(AdminServiceServicer):
         return await members.revoke_token(self._store, request.id, _act())
 
     async def ListNodes(self, request: pb.ListNodesRequest, context: Context) -> pb.ListNodesResponse:
-        nodes = await self._nodes()
+        nodes = await self.nodes()
         return pb.ListNodesResponse(nodes=[n for n in nodes if request.all or n.state != pb.NODE_STATE_REMOVED])
 
-    async def _nodes(self) -> list[pb.Node]:
+    async def nodes(self) -> list[pb.Node]:
         now, config, connected = datetime.now(UTC), self._config, self._sessions.ready()
         fleet = await listings.fleet(self._store, now)
         waiting = queue.plan(fleet.queue, connected, config.windows, config.max_runs, now).waiting
@@ -88,7 +88,7 @@ class Admin(AdminServiceServicer):
         if request.state == pb.NODE_STATE_REMOVED:
             self._sessions.hang_up(request.name, f"{request.name} was removed from the fleet")
         self._scheduler.wake()
-        return next(node for node in await self._nodes() if node.name == request.name)
+        return next(node for node in await self.nodes() if node.name == request.name)
 
     async def ListCertificates(
         self, request: pb.ListCertificatesRequest, context: Context

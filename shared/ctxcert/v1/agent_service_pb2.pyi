@@ -175,8 +175,11 @@ class Inventory(_message.Message):
     BACKENDS_FIELD_NUMBER: _builtins.int
     HINDRANCE_FIELD_NUMBER: _builtins.int
     SENT_AT_FIELD_NUMBER: _builtins.int
+    UNACKNOWLEDGED_SAMPLES_FIELD_NUMBER: _builtins.int
     hindrance: _builtins.str
     """Why the agent takes no work, such as a full spool; empty when it does."""
+    unacknowledged_samples: _builtins.int
+    """How many samples in the spool the aggregator has not acknowledged."""
     @_builtins.property
     def backends(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackendReport]:
         """One for each backend in the config."""
@@ -191,10 +194,11 @@ class Inventory(_message.Message):
         backends: _abc.Iterable[Global___BackendReport] | None = ...,
         hindrance: _builtins.str = ...,
         sent_at: _timestamp_pb2.Timestamp | None = ...,
+        unacknowledged_samples: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sent_at", b"sent_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "hindrance", b"hindrance", "sent_at", b"sent_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "hindrance", b"hindrance", "sent_at", b"sent_at", "unacknowledged_samples", b"unacknowledged_samples"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
