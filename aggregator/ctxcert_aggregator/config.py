@@ -9,6 +9,7 @@ from ctxcert.config import Section
 from ctxcert.network import join_address, normal_address, split_address
 from ctxcert.v1.policy_pb2 import LEVEL_FULL, LEVEL_QUICK, Level
 from ctxcert_aggregator.schedule.windows import Window
+from ctxcert_aggregator.web.settings import DashboardSettings
 
 
 class Rules(Section):
@@ -39,6 +40,7 @@ class AggregatorConfig(Rules):
     join_port: Annotated[int, Field(ge=1, le=65535)] | None = None
     listen: Annotated[str, AfterValidator(_interface)] | None = None
     identity_days: Annotated[float, Field(gt=0, le=3650)] = 90
+    dashboard: DashboardSettings = DashboardSettings()
 
     @model_validator(mode="after")
     def _two_ports(self) -> Self:

@@ -1,0 +1,1 @@
+"""The read-only dashboard, its JSON and the metrics, over HTTP."""
