@@ -11,6 +11,8 @@ from ctxcert import state
 from ctxcert.service import report_to_systemd, run_together
 from ctxcert.v1.agent_service_pb2 import Inventory
 from ctxcert_agent.config import Target
+from ctxcert_agent.fleet import certificates_socket
+from ctxcert_agent.fleet.certificates import Certificates
 from ctxcert_agent.fleet.credentials import Credentials
 from ctxcert_agent.fleet.drain import Drain
 from ctxcert_agent.fleet.link import Link
@@ -29,9 +31,12 @@ async def run(config: Path, state_dir: Path) -> None:
         await drain.restore()  # before anything that could keep us from starting
         settings = load_settings(config, state_dir)
         credentials = Credentials(state_dir, settings.aggregator)
+        path = settings.socket or certificates_socket.usual_path(state_dir)
+        held = Certificates(credentials.node, state_dir, path.with_name(state.KEYS_FILE))
         try:
-            serving = _serve(credentials.node, settings, drain, lambda link: link.keep_connected(credentials))
-            await run_together(serving, report_to_systemd())
+            async with certificates_socket.serving(held, path, configured=bool(settings.socket)):
+                serving = _serve(credentials.node, settings, drain, lambda link: link.keep_connected(credentials), held)
+                await run_together(serving, report_to_systemd())
         finally:
             await drain.restore()
 
@@ -43,7 +48,11 @@ async def run_private(node: str, target: Target, address: str, state_dir: Path) 
 
 
 async def _serve(
-    node: str, settings: Settings, drain: Drain, connect: Callable[[Link], Coroutine[None, None, None]]
+    node: str,
+    settings: Settings,
+    drain: Drain,
+    connect: Callable[[Link], Coroutine[None, None, None]],
+    certificates: Certificates | None = None,
 ) -> None:
     spool, watches = Spool(settings.state_dir), [Watch(source, settings) for source in settings.sources]
 
@@ -53,14 +62,19 @@ async def _serve(
         hindrance = "" if settings.attended else runner.hindrance()  # there, it ends the run and is shown
         return Inventory(backends=reports, hindrance=hindrance) if len(reports) == len(watches) else None
 
-    link = Link(node, settings, spool, inventory)
-    runner = Runner(settings, watches, spool, drain, link.send_news)
+    def on_news() -> None:
+        if certificates:
+            certificates.see([watch.report for watch in watches if watch.report])
+        link.send_news()
+
+    link = Link(node, settings, spool, inventory, certificates)
+    runner = Runner(settings, watches, spool, drain, on_news)
 
     async def work() -> None:
         await run_together(*(watch.check() for watch in watches))
         runner.close_interrupted()
-        link.send_news()
-        checks = [] if settings.attended else [watch.keep_checking(link.send_news) for watch in watches]
+        on_news()
+        checks = [] if settings.attended else [watch.keep_checking(on_news) for watch in watches]
         await run_together(_take_runs(link, runner, drain, settings), link.keep_reporting(), *checks)
 
     await run_together(connect(link), work())

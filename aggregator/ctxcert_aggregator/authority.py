@@ -10,6 +10,7 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.hazmat.primitives.serialization import Encoding
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
@@ -36,6 +37,12 @@ class Authority:
     @property
     def pin(self) -> str:
         return pin_of(self.certificate.public_key())
+
+    @property
+    def secret(self) -> bytes:
+        """What the key that signs records is encrypted with in the store."""
+        seed = self.key.private_numbers().private_value.to_bytes(32)
+        return HKDF(hashes.SHA256(), 32, None, b"ctxcert signing key").derive(seed).hex().encode()
 
     def client_identity(
         self, key: ec.EllipticCurvePublicKey, name: str, enrolment: str, now: datetime, lifetime: timedelta

@@ -16,6 +16,7 @@ from ctxcert import state
 from ctxcert.errors import CannotMeasure, ConfigError
 from ctxcert.network import server_options, split_address
 from ctxcert.service import report_to_systemd, run_together
+from ctxcert.serving import add_certificate_service
 from ctxcert.v1.admin_service_pb2_grpc import add_AdminServiceServicer_to_server
 from ctxcert.v1.agent_service_pb2_grpc import add_AgentServiceServicer_to_server
 from ctxcert.v1.control_service_pb2_grpc import add_ControlServiceServicer_to_server
@@ -26,13 +27,16 @@ from ctxcert_aggregator.schedule.scheduler import Scheduler
 from ctxcert_aggregator.services import access
 from ctxcert_aggregator.services.admin import Admin
 from ctxcert_aggregator.services.agents import Agents
+from ctxcert_aggregator.services.certificates import Directory
 from ctxcert_aggregator.services.control import Control
 from ctxcert_aggregator.services.identities import Identities
 from ctxcert_aggregator.sessions import Sessions
-from ctxcert_aggregator.store import jobs, policy, upkeep
+from ctxcert_aggregator.state_dir import is_initialised
+from ctxcert_aggregator.store import jobs, keys, policy, upkeep
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.core import Store, StoreFailed
 from ctxcert_aggregator.store.schema import STORE_FILE
+from ctxcert_aggregator.web import server as web
 
 log = structlog.get_logger()
 
@@ -47,11 +51,12 @@ async def run(config: AggregatorConfig, state_dir: Path) -> None:
         raise ConfigError(f"{state_dir / STORE_FILE} is missing; restore a backup into an empty state directory")
     for port in config.ports:
         _check_free(config.listen_address(port))
-    async with _core(state_dir, config) as (store, sessions, scheduler):
+    async with _core(state_dir, config, authority.secret) as (store, sessions, scheduler):
         # After an upgrade of the judge, this has the stored evidence judged again.
         await policy.apply(store, await policy.profiles(store), config.fleet_level, Act(datetime.now(UTC)))
         identities = Identities(store, sessions, authority, config)
-        admin = Admin(store, sessions, scheduler, config, authority.pin)
+        admin = Admin(store, sessions, scheduler, config, authority)
+        directory = Directory(store)
         fleet = grpc.aio.server(interceptors=[access.Guard(access.by_identity(store))], options=server_options())
         door = grpc.aio.server(
             interceptors=[access.Guard(access.stranger)],
@@ -62,6 +67,7 @@ async def run(config: AggregatorConfig, state_dir: Path) -> None:
         add_AgentServiceServicer_to_server(Agents(store, sessions, scheduler), fleet)
         for server in (fleet, local):
             add_AdminServiceServicer_to_server(admin, server)
+            await add_certificate_service(server, directory, "ctxcert.v1.AdminService", "ctxcert.v1.IdentityService")
         for server in (fleet, door, local):
             add_IdentityServiceServicer_to_server(identities, server)
         lifetime = timedelta(days=config.identity_days)
@@ -74,14 +80,15 @@ async def run(config: AggregatorConfig, state_dir: Path) -> None:
             raise CannotMeasure(f"cannot listen: {error}") from None
         async with _serving(fleet, door, local):
             log.info("aggregator ready", address=config.address, join_port=config.ports[1], state_dir=str(state_dir))
-            await run_together(scheduler.run(), _keep_up(store, config), report_to_systemd())
+            chores = [_keep_up(store, config), directory.announce_expiries(), web.run(config, store, admin.nodes)]
+            await run_together(scheduler.run(), *chores, report_to_systemd())
 
 
 async def run_private(path: Path, state_dir: Path) -> None:
     """Serve `ctxcert certify` until cancelled. The socket trusts all comers, so its folder must be private."""
-    async with _core(state_dir, Rules()) as (store, sessions, scheduler):
-        if await policy.profiles(store):
-            raise ConfigError(f"{state_dir} belongs to a fleet's aggregator; pass another --state-dir")
+    if is_initialised(state_dir):
+        raise ConfigError(f"{state_dir} belongs to a fleet's aggregator; pass another --state-dir")
+    async with _core(state_dir, Rules(), keys.NO_SECRET) as (store, sessions, scheduler):
         await jobs.drop_attended(store)
         server = grpc.aio.server()
         add_AgentServiceServicer_to_server(Agents(store, sessions, scheduler), server)
@@ -92,11 +99,12 @@ async def run_private(path: Path, state_dir: Path) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _core(state_dir: Path, rules: Rules) -> AsyncIterator[tuple[Store, Sessions, Scheduler]]:
+async def _core(state_dir: Path, rules: Rules, secret: bytes) -> AsyncIterator[tuple[Store, Sessions, Scheduler]]:
     with state.own(state_dir):
         async with Store(state_dir / STORE_FILE) as store:
+            await keys.prepare(store, secret, Act(datetime.now(UTC)))
             sessions = Sessions()
-            yield store, sessions, Scheduler(store, sessions, rules)
+            yield store, sessions, Scheduler(store, sessions, rules, secret)
 
 
 @contextlib.asynccontextmanager
@@ -124,7 +132,7 @@ def _check_free(address: str) -> None:
 
 
 def _bind_privately(server: grpc.aio.Server, path: Path) -> None:
-    if len(os.fsencode(path.absolute())) > 100:
+    if len(os.fsencode(path.absolute())) > state.LONGEST_SOCKET_PATH:
         raise ConfigError(f"the path {path} is too long for a socket; pass a shorter --state-dir")
     before = os.umask(0o077)
     try:

@@ -119,6 +119,16 @@ def changed_facts(before: Cell, after: Cell) -> list[str]:
     return sorted({name for name, _ in _identity(before).items() ^ _identity(after).items()})
 
 
+def only_versions_differ(before: Cell, after: Cell) -> bool:
+    changed = changed_facts(before, after)
+    return bool(changed) and all(name.endswith("_version") for name in changed)
+
+
+def offering(facts: Mapping[str, Fact]) -> tuple[str | None, ...]:
+    """What stays the same when a cell is upgraded or set up differently."""
+    return tuple(text_of(facts, name) for name in ("backend", "model_name", "model_digest"))
+
+
 def cell_id(cell: Cell) -> str:
     text = json.dumps([cell.result_class, _identity(cell)], sort_keys=True)
     return f"c{CELL_ID_VERSION}-{hashlib.sha256(text.encode()).hexdigest()[:24]}"

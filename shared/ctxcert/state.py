@@ -10,6 +10,10 @@ from pathlib import Path
 from ctxcert.errors import CannotMeasure, ConfigError
 
 ADMIN_SOCKET = "admin.sock"  # in an aggregator's state directory
+AGENT_SOCKET = "agent.sock"  # in an agent's, unless systemd gives it RUN_DIR
+RUN_DIR = Path("/run/ctxcert")
+LONGEST_SOCKET_PATH = 100
+KEYS_FILE = "keys.pem"  # beside an agent's socket
 
 
 @contextlib.contextmanager
@@ -46,6 +50,7 @@ def replacing(path: Path) -> Iterator[Path]:
         os.close(folder)
 
 
-def write_durably(path: Path, data: bytes) -> None:
+def write_durably(path: Path, data: bytes, mode: int = 0o600) -> None:
     with replacing(path) as partial:
         partial.write_bytes(data)
+        partial.chmod(mode)

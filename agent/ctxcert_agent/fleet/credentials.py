@@ -18,6 +18,7 @@ from ctxcert.errors import ConfigError
 from ctxcert.identity import is_due, load_identity
 from ctxcert.state import write_durably
 from ctxcert.v1.agent_service_pb2 import Hello
+from ctxcert_agent.fleet import certificates
 
 log = structlog.get_logger()
 
@@ -48,6 +49,7 @@ def machine_digest() -> str:
 
 def begin_lineage(state_dir: Path) -> None:
     try:
+        certificates.forget(state_dir)
         _save(state_dir, _Lineage(machine_digest()))
     except OSError as error:
         raise ConfigError(f"cannot write to {state_dir}: {error.strerror}; mend that and join again") from None

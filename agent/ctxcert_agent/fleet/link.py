@@ -12,8 +12,12 @@ import tenacity
 
 from ctxcert import __version__
 from ctxcert.errors import CannotMeasure
+from ctxcert.network import REMOVED
 from ctxcert.v1.agent_service_pb2 import Ack, AgentMessage, AggregatorMessage, Hello, Inventory, Lease
 from ctxcert.v1.agent_service_pb2_grpc import AgentServiceStub
+from ctxcert.v1.certificate_service_pb2 import WatchRequest
+from ctxcert.v1.certificate_service_pb2_grpc import CertificateServiceStub
+from ctxcert_agent.fleet.certificates import Certificates
 from ctxcert_agent.fleet.credentials import Credentials
 from ctxcert_agent.fleet.runner import Task
 from ctxcert_agent.fleet.settings import Settings
@@ -24,6 +28,7 @@ log = structlog.get_logger()
 Stream = grpc.aio.StreamStreamCall[AgentMessage, AggregatorMessage]
 _LONGEST_BACKOFF_S = 60
 _WELCOME_LIMIT_S = 60
+_REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.ALREADY_EXISTS)
 
 
 class HungUp(CannotMeasure):
@@ -35,7 +40,15 @@ class _Renewed(Exception):
 
 
 class Link:
-    def __init__(self, node: str, settings: Settings, spool: Spool, inventory: Callable[[], Inventory | None]) -> None:
+    def __init__(
+        self,
+        node: str,
+        settings: Settings,
+        spool: Spool,
+        inventory: Callable[[], Inventory | None],
+        certificates: Certificates | None = None,
+    ) -> None:
+        self._certificates = certificates
         self._settings = settings
         self._spool = spool
         self._inventory = inventory
@@ -113,12 +126,13 @@ class Link:
             try:
                 await self._greet(stream, credentials)
                 work = [self._receive(stream), self._send(stream), *([self._renew(credentials)] if credentials else [])]
+                work += [_follow(channel, self._certificates)] if self._certificates else []
                 tasks = [asyncio.create_task(each) for each in work]
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
                 next(task for task in tasks if task.done()).result()
                 raise HungUp("the aggregator hung up")
             except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
-                raise HungUp(f"the aggregator hung up: {await stream.details()}") from None
+                raise _hung_up(await stream.code(), await stream.details(), self._certificates) from None
             finally:
                 for task in tasks:
                     task.cancel()
@@ -203,3 +217,20 @@ class Link:
         while not await credentials.renew_if_due(datetime.now(UTC) + self._clock_offset):
             await asyncio.sleep(self._settings.check_interval_s)
         raise _Renewed
+
+
+async def _follow(channel: grpc.aio.Channel, certificates: Certificates) -> None:
+    try:
+        async for update in CertificateServiceStub(channel).Watch(WatchRequest(cursor=certificates.cursor)):
+            certificates.take(update)
+    except grpc.aio.AioRpcError as error:
+        if error.code() != grpc.StatusCode.UNIMPLEMENTED:
+            raise _hung_up(error.code(), error.details() or "", certificates) from None
+        certificates.disown("it serves no certificates; upgrade it")
+        await asyncio.Future()  # measuring goes on
+
+
+def _hung_up(code: grpc.StatusCode, details: str, certificates: Certificates | None) -> HungUp:
+    if certificates and (code in _REFUSALS or REMOVED in details):
+        certificates.disown(details)
+    return HungUp(f"the aggregator hung up: {details}")

@@ -85,6 +85,7 @@ class AgentFile(Section):
     aggregator: Annotated[str, AfterValidator(normal_address)] | None = None
     contenox: AbsolutePath | None = None
     catalogue: AbsolutePath | None = None
+    socket: AbsolutePath | None = None
     check_interval_s: Annotated[float, Field(ge=0.1, le=300)] = CHECK_INTERVAL_S  # a check also renews the lease
     labels: dict[str, str] = Field(default_factory=dict)
     backends: list[BackendSection] = Field(default_factory=list)
@@ -124,6 +125,7 @@ class Settings:
     aggregator: str | None = None  # instead of the address that was given at joining
     # For `ctxcert certify`: exactly the target's model, measured at once, with every error going to the terminal.
     attended: bool = False
+    socket: Path | None = None  # instead of the usual one
 
     @property
     def cache_dir(self) -> Path:
@@ -133,7 +135,8 @@ class Settings:
 def load_settings(path: Path, state_dir: Path) -> Settings:
     file = load_toml(path, AgentFile)
     sources = [_source(file, backend) for backend in file.backends]
-    return Settings(state_dir, sources, file.labels, file.check_interval_s, file.aggregator)
+    socket = Path(file.socket) if file.socket else None
+    return Settings(state_dir, sources, file.labels, file.check_interval_s, file.aggregator, socket=socket)
 
 
 def _source(file: AgentFile, backend: BackendSection) -> Source:

@@ -26,6 +26,7 @@ from ctxcert_aggregator.schedule.queue import ATTENDED, Job, plan
 from ctxcert_aggregator.sessions import Sessions
 from ctxcert_aggregator.store import jobs, ladders, runs
 from ctxcert_aggregator.store.core import Store, StoreFailed
+from ctxcert_aggregator.store.records import Finding
 
 log = structlog.get_logger()
 
@@ -34,8 +35,9 @@ _RETRY_PAUSE = timedelta(seconds=1)
 
 
 class Scheduler:
-    def __init__(self, store: Store, sessions: Sessions, rules: Rules) -> None:
+    def __init__(self, store: Store, sessions: Sessions, rules: Rules, secret: bytes) -> None:
         self._store = store
+        self._secret = secret
         self._sessions = sessions
         self._rules = rules
         self._wake = asyncio.Event()
@@ -128,8 +130,10 @@ class Scheduler:
     async def _issue(self, job: Job, evidence: Evidence) -> None:
         now = _now()
         record = await asyncio.to_thread(issue_record, evidence, job.node, now)
-        took_ms, retry = outcomes.measuring_ms(evidence), outcomes.deserves_retry(record)
-        if data := await ladders.conclude(self._store, job.id, record, took_ms, self._rules.fleet_level, retry, now):
+        earlier = [past.run.id for past in evidence.runs if past.earlier_job]
+        finding = Finding(record, outcomes.measuring_ms(evidence), earlier)
+        level, retry = self._rules.fleet_level, outcomes.deserves_retry(record)
+        if data := await ladders.conclude(self._store, job.id, finding, self._secret, level, retry, now):
             record = Record.FromString(data)
             log.info("record issued", node=job.node, model=job.model, sequence=record.sequence, summary=record.summary)
             self._tell(job.id, Progress(record=record, remaining_s=0))

@@ -1,6 +1,8 @@
 """Who may call what. Every call passes through here, and a method that is not in the table is refused."""
 
+import contextlib
 import contextvars
+import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -27,6 +29,10 @@ ROLES = {
     "/ctxcert.v1.IdentityService/Renew": _MEMBERS,
     "/ctxcert.v1.IdentityService/WhoAmI": _MEMBERS,
     "/ctxcert.v1.AgentService/Work": {ROLE_AGENT},
+    "/grpc.health.v1.Health/Check": _MEMBERS,
+    "/grpc.health.v1.Health/Watch": _MEMBERS,
+    "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": _MEMBERS,
+    **{f"/ctxcert.v1.CertificateService/{name}": _MEMBERS for name in ("Get", "List", "Pick", "Watch", "ListKeys")},
     **{
         f"/ctxcert.v1.AdminService/{method.name}": {ROLE_ADMIN}
         for method in admin_service_pb2.DESCRIPTOR.services_by_name["AdminService"].methods
@@ -76,6 +82,16 @@ def check_expiry(caller: Peer) -> None:
         raise Refused(f"the identity of {caller.name} expired at {format_moment(caller.expires)}; join again")
 
 
+async def readmit(store: Store, caller: Peer, context: Context) -> None:
+    """For a stream, which can outlast its caller's place in the fleet."""
+    try:
+        check_expiry(caller)
+        if caller.enrolment:
+            await members.admit(store, caller.name, caller.enrolment)
+    except Refused as refusal:
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(refusal))
+
+
 async def _begun(messages: AsyncIterator[Any]) -> AsyncIterator[Any]:
     """Wait for the first message. A client whose write meets our refusal is told "internal error", and not why."""
     first = await anext(messages, None)
@@ -99,20 +115,27 @@ class Guard(grpc.aio.ServerInterceptor):
         handler = await continuation(handler_call_details)
         if handler is None:
             return None
-        method, kind = handler_call_details.method, "stream_stream" if handler.request_streaming else "unary_unary"
+        method = handler_call_details.method
+        streams = (handler.request_streaming, handler.response_streaming)
+        kind = "_".join("stream" if each else "unary" for each in streams)
 
         async def guarded(request: Any, context: Context) -> Any:
             if handler.request_streaming:
                 request = await _begun(aiter(request))
             try:
                 peer.set(await self._admit(method, context))
-                return await getattr(handler, kind)(request, context)
+                reply = getattr(handler, kind)(request, context)
+                if not inspect.isasyncgen(reply):
+                    return await reply
+                async with contextlib.aclosing(reply):
+                    async for message in reply:
+                        await context.write(message)
             except StoreFailed as error:
                 await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
             except ExpectedError as error:
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
-        return handler._replace(**{kind: guarded}) if getattr(handler, kind) else None
+        return handler._replace(**{kind: guarded})
 
     async def _admit(self, method: str, context: Context) -> Peer:
         try:

@@ -6,11 +6,14 @@ from collections import Counter, defaultdict
 from datetime import UTC, datetime, timedelta
 
 from ctxcert.joining import JoinString
-from ctxcert.network import checked_name, join_address
+from ctxcert.network import REMOVED, checked_name, join_address
 from ctxcert.v1 import admin_service_pb2 as pb
 from ctxcert.v1.admin_service_pb2_grpc import AdminServiceServicer
+from ctxcert.v1.bundle_pb2 import Bundle
 from ctxcert.v1.certificate_pb2 import Certificate
+from ctxcert.v1.envelope_pb2 import SigningKey
 from ctxcert.v1.identity_service_pb2 import ROLE_ADMIN, ROLE_AGENT, ROLE_READER
+from ctxcert_aggregator.authority import Authority
 from ctxcert_aggregator.config import AggregatorConfig
 from ctxcert_aggregator.judge.evidence import Evidence
 from ctxcert_aggregator.judge.ladder import climb_ladder
@@ -21,7 +24,7 @@ from ctxcert_aggregator.schedule.flags import node_flags
 from ctxcert_aggregator.schedule.scheduler import Scheduler
 from ctxcert_aggregator.services.access import Context, peer
 from ctxcert_aggregator.sessions import Sessions
-from ctxcert_aggregator.store import audit, listings, members, policy, records
+from ctxcert_aggregator.store import audit, exports, keys, listings, members, policy, records
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.core import Refused, Store
 
@@ -34,13 +37,13 @@ def _act() -> Act:
 
 class Admin(AdminServiceServicer):
     def __init__(
-        self, store: Store, sessions: Sessions, scheduler: Scheduler, config: AggregatorConfig, ca_pin: str
+        self, store: Store, sessions: Sessions, scheduler: Scheduler, config: AggregatorConfig, authority: Authority
     ) -> None:
         self._store = store
         self._sessions = sessions
         self._scheduler = scheduler
         self._config = config
-        self._ca_pin = ca_pin
+        self._authority = authority
 
     async def CreateToken(self, request: pb.CreateTokenRequest, context: Context) -> pb.Token:
         if request.role not in (ROLE_AGENT, ROLE_READER, ROLE_ADMIN):
@@ -57,7 +60,7 @@ class Admin(AdminServiceServicer):
         expires = act.now + timedelta(seconds=request.lifetime_s)
         token = await members.add_token(self._store, secret, request.role, name, request.uses, expires, act)
         address = join_address(self._config.host, self._config.ports[1])
-        token.join_string = str(JoinString(address, self._ca_pin, secret))
+        token.join_string = str(JoinString(address, self._authority.pin, secret))
         return token
 
     async def RevokeToken(self, request: pb.RevokeTokenRequest, context: Context) -> pb.Token:
@@ -86,7 +89,7 @@ class Admin(AdminServiceServicer):
     async def SetNodeState(self, request: pb.SetNodeStateRequest, context: Context) -> pb.Node:
         await members.set_state(self._store, request.name, request.state, _act())
         if request.state == pb.NODE_STATE_REMOVED:
-            self._sessions.hang_up(request.name, f"{request.name} was removed from the fleet")
+            self._sessions.hang_up(request.name, f"{request.name} {REMOVED}")
         self._scheduler.wake()
         return next(node for node in await self.nodes() if node.name == request.name)
 
@@ -135,6 +138,12 @@ class Admin(AdminServiceServicer):
 
     async def ListAudit(self, request: pb.ListAuditRequest, context: Context) -> pb.ListAuditResponse:
         return pb.ListAuditResponse(entries=await audit.latest(self._store, request.limit, request.node))
+
+    async def ExportCertificate(self, request: pb.ExportCertificateRequest, context: Context) -> Bundle:
+        return await exports.bundle(self._store, request.sequence, self._authority.secret, _act())
+
+    async def RotateKey(self, request: pb.RotateKeyRequest, context: Context) -> SigningKey:
+        return await keys.rotate(self._store, self._authority.secret, request.compromised, _act())
 
 
 def _claim(evidence: Evidence) -> int | None:

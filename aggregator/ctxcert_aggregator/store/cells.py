@@ -10,7 +10,8 @@ from ctxcert.v1.agent_service_pb2 import CellReport, Inventory
 from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.certificate_pb2 import STATUS_STALE
 from ctxcert_aggregator.judge.between_runs import failed_check
-from ctxcert_aggregator.store import records, runs
+from ctxcert_aggregator.standing import CELL_CHANGED
+from ctxcert_aggregator.store import changes, records, runs
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.core import Sql, insert, ms, transaction, update
 from ctxcert_aggregator.store.records import OF_CELL
@@ -48,6 +49,8 @@ def take_inventory(sql: Sql, node: str, inventory: Inventory, now: datetime) -> 
     update(sql, "nodes", ("name", node), inventory=summary.SerializeToString(), seen_ms=ms(now))
     runs.extend_lease(sql, node, now)
     after = sql("SELECT cell_id, outage FROM cells WHERE node = ?", node)
+    if {row.cell_id for row in before} != {row.cell_id for row in after}:
+        changes.touch(sql, node)
     return changed or {(row.cell_id, row.outage) for row in before} != set(after)
 
 
@@ -72,7 +75,7 @@ def _lose(sql: Sql, row: Any, inventory: Inventory, now: datetime) -> None:
     ]
     successor = next((report.cell for report in reports if _model(report.cell) == row.model), None)
     if successor:
-        reason = f"the cell changed: {', '.join(changed_facts(Cell.FromString(row.cell), successor)) or 'its route'}"
+        reason = f"{CELL_CHANGED}: {', '.join(changed_facts(Cell.FromString(row.cell), successor)) or 'its route'}"
     elif problems and all(problem.kind in OUTAGES for problem in problems):
         insert(sql, "cells", **row._asdict() | {"outage": problems[0].message or "the backend does not answer"})
         return
@@ -80,6 +83,6 @@ def _lose(sql: Sql, row: Any, inventory: Inventory, now: datetime) -> None:
         reason = f"the cell cannot be read: {problems[0].message}"
         records.withdraw_evidence(sql, row.node, row.cell_id)  # whatever comes back has to show itself again
     else:
-        reason = "the node no longer offers this model"
+        reason = records.GONE
     records.end(sql, STATUS_STALE, reason, Act(now), OF_CELL, row.node, row.cell_id)
     sql(f"DELETE FROM jobs WHERE {OF_CELL}", row.node, row.cell_id)

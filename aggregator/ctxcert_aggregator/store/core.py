@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import sqlite3
 import uuid
 from collections import namedtuple
@@ -9,13 +10,14 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from ctxcert.errors import CannotMeasure, ExpectedError
 from ctxcert_aggregator.store.schema import open_database
 
 P = ParamSpec("P")
 T = TypeVar("T")
+EVERY_NODE = "*"  # no node can have this name
 
 
 class Refused(ExpectedError):
@@ -26,15 +28,29 @@ class StoreFailed(CannotMeasure):
     """Such as on a full disk. The same request may work later."""
 
 
-class Sql(Protocol):
+class Sql:
+    """One transaction."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+        self.announced: set[str] = set()
+
     def __call__(self, statement: str, *values: object) -> list[Any]:
         """Run one portable statement. Its rows are named tuples."""
+        cursor = self._connection.execute(statement, values)
+        row = _row_type(tuple(column[0] for column in cursor.description or ()))
+        return [row(*values) for values in cursor]
+
+    def announce(self, node: str) -> None:
+        """Once this commits, the store's listeners hear that the node's answers or its access have changed."""
+        self.announced.add(node)
 
 
 class Store:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="store")
+        self.listeners: list[Callable[[str], None]] = []
 
     async def __aenter__(self) -> Self:
         self._db = await asyncio.wrap_future(self._thread.submit(open_database, self._path))
@@ -49,8 +65,13 @@ class Store:
             with self._db.conn as connection:
                 # A deferred one would fail at its first write if a backup had written since its first read.
                 connection.execute("BEGIN IMMEDIATE")
-                return body(sql_on(connection))
+                result = body(sql := Sql(connection))
+            # From here, since the caller may have been cancelled. They run before it goes on.
+            for listener, node in itertools.product(self.listeners, sql.announced):
+                loop.call_soon_threadsafe(listener, node)
+            return result
 
+        loop = asyncio.get_running_loop()
         try:
             return await asyncio.wrap_future(self._thread.submit(atomically))
         except sqlite3.Error as error:
@@ -63,15 +84,6 @@ def transaction(body: Callable[Concatenate[Sql, P], T]) -> Callable[Concatenate[
         return await store.transact(lambda sql: body(sql, *args, **kwargs))
 
     return call
-
-
-def sql_on(connection: sqlite3.Connection) -> Sql:
-    def sql(statement: str, *values: object) -> list[Any]:
-        cursor = connection.execute(statement, values)
-        row = _row_type(tuple(column[0] for column in cursor.description or ()))
-        return [row(*values) for values in cursor]
-
-    return sql
 
 
 @functools.cache

@@ -13,7 +13,6 @@ from google.protobuf.json_format import MessageToDict
 from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.certificate_pb2 import STATUS_STALE
 from ctxcert.v1.policy_pb2 import Level, Profile, Workload
-from ctxcert.v1.record_pb2 import Record
 from ctxcert.v1.run_pb2 import Run, RunEnd
 from ctxcert.v1.sample_pb2 import Sample
 from ctxcert_aggregator.judge.evidence import Evidence, PastRun
@@ -156,15 +155,15 @@ def _set_back(sql: Sql, job: Any, why: str, now: datetime) -> None:
 
 @transaction
 def conclude(
-    sql: Sql, job_id: str, record: Record, measuring_ms: float, level: Level.ValueType, retry: bool, now: datetime
+    sql: Sql, job_id: str, finding: records.Finding, secret: bytes, level: Level.ValueType, retry: bool, now: datetime
 ) -> bytes | None:
     """Issue the record. The job then goes on to the fleet's level, starts afresh after a pause, or is done."""
     job = _job(sql, job_id)
     if not job or not is_settled(sql, job.series_id):
         return None
-    data = records.add(sql, record, job.series_id, measuring_ms, now)
+    data = records.add(sql, finding, job.series_id, secret, now)
     if job.cause != ATTENDED and retry:
-        _set_back(sql, job, record.summary, now)
+        _set_back(sql, job, finding.record.summary, now)
         update(sql, "jobs", ("id", job.id), series_id=None, evidence_since_ms=ms(now))
     elif job.cause != ATTENDED and job.level < level:
         update(sql, "jobs", ("id", job.id), level=level, unjudged=1, failures=0)

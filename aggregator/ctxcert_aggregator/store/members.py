@@ -6,13 +6,13 @@ from datetime import datetime
 from typing import Any
 
 from ctxcert.messages import label
-from ctxcert.network import checked_name
+from ctxcert.network import REMOVED, checked_name
 from ctxcert.times import format_moment, stamp
 from ctxcert.v1.admin_service_pb2 import NODE_STATE_ACTIVE, NODE_STATE_PAUSED, NODE_STATE_REMOVED, NodeState, Token
 from ctxcert.v1.agent_service_pb2 import Hello
 from ctxcert.v1.certificate_pb2 import STATUS_REVOKED, STATUS_STALE, Status
 from ctxcert.v1.identity_service_pb2 import ROLE_AGENT, JoinRequest, Role
-from ctxcert_aggregator.store import records, runs
+from ctxcert_aggregator.store import changes, records, runs
 from ctxcert_aggregator.store.audit import Act, note
 from ctxcert_aggregator.store.core import Refused, Sql, insert, moment, ms, new_id, transaction, update
 
@@ -96,6 +96,7 @@ def enrol(sql: Sql, request: JoinRequest, key_pin: str, expires: datetime, now: 
         generation_nonce="",
         copy_seen_ms=None,
     )
+    changes.touch(sql, name)
     note(sql, Act(now, name), "node.join", name, f"role {label(Role, token.role)}, token {token.id}")
     return member
 
@@ -120,7 +121,7 @@ def admit(sql: Sql, name: str, enrolment: str) -> Member:
     if not rows:
         raise Refused(f"this aggregator does not know {name}; join again")
     if rows[0].state == NODE_STATE_REMOVED:
-        raise Refused(f"{name} was removed from the fleet; it needs a new token to join again")
+        raise Refused(f"{name} {REMOVED}; it needs a new token to join again")
     if rows[0].enrolment != enrolment:
         raise Refused(f"this identity of {name} was replaced by a later join")
     return Member(name, rows[0].role, enrolment)
@@ -197,3 +198,4 @@ def _disown(sql: Sql, name: str, status: Status.ValueType, reason: str, act: Act
     records.end(sql, status, reason, act, "node = ?", name)
     sql("DELETE FROM jobs WHERE node = ?", name)
     sql("UPDATE series SET withdrawn = 1 WHERE node = ?", name)
+    changes.touch(sql, name)

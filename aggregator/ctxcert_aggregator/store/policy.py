@@ -13,7 +13,7 @@ from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.judge.evidence import Evidence
 from ctxcert_aggregator.judge.record import JUDGE_VERSION
 from ctxcert_aggregator.schedule import queue
-from ctxcert_aggregator.store import jobs, ladders, records
+from ctxcert_aggregator.store import changes, jobs, ladders, records
 from ctxcert_aggregator.store.audit import Act, note
 from ctxcert_aggregator.store.core import Refused, Sql, insert, ms, transaction
 
@@ -91,6 +91,7 @@ def apply(sql: Sql, wanted: Sequence[Profile], level: Level.ValueType, act: Act)
             insert(sql, "profiles", name=profile.name, profile=profile.SerializeToString())
     if sorted(wanted, key=lambda profile: profile.name) != in_force:
         note(sql, act, "policy.apply", detail="; ".join(" ".join(str(profile).split()) for profile in wanted))
+        changes.touch_all(sql)
     for item in items:
         change, basis = item.change, item.basis
         key = (change.node, change.cell_id)

@@ -147,6 +147,24 @@ def create_tables(db: Database) -> None:
         db.execute(statement)
 
 
+@migrations()
+def publish_records(db: Database) -> None:
+    for statement in (
+        # `private` is encrypted, and only the newest key has it.
+        "CREATE TABLE signing_keys (position BIGINT PRIMARY KEY, public BLOB NOT NULL, private BLOB)",
+        "ALTER TABLE records ADD COLUMN signature BLOB",
+        # The ids of the runs that the judge was told belonged to an earlier job.
+        "ALTER TABLE records ADD COLUMN earlier_runs TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE records ADD COLUMN ended_revision BIGINT NOT NULL DEFAULT 0",
+        "ALTER TABLE nodes ADD COLUMN revision BIGINT NOT NULL DEFAULT 0",
+        "CREATE INDEX records_by_end ON records (ended_revision)",
+        "CREATE INDEX records_by_expiry ON records (expires_ms) WHERE latest = 1",
+        "CREATE INDEX nodes_by_revision ON nodes (revision)",
+        "INSERT INTO counters VALUES ('revision', 0), ('key', 0), ('expiries_told_ms', 0)",
+    ):
+        db.execute(statement)
+
+
 def open_database(path: Path) -> Database:
     try:
         db = Database(sqlite3.connect(path, timeout=30), execute_plugins=False)

@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from ctxcert.v1.certificate_pb2 import STATUS_STALE
-from ctxcert_aggregator.store import ladders, records, runs
+from ctxcert_aggregator.store import changes, ladders, records, runs
 from ctxcert_aggregator.store.audit import Act, note
-from ctxcert_aggregator.store.core import Sql, StoreFailed, ms, sql_on, transaction
+from ctxcert_aggregator.store.core import Sql, StoreFailed, ms, transaction
 
 _SERIES_AT_ONCE = 200  # so that one transaction never holds up the agents for long
 _SEQUENCE_EPOCH = datetime(2026, 1, 1, tzinfo=UTC)
@@ -39,7 +39,7 @@ def snapshot(store: Path, copy: Path, act: Act) -> None:
     try:
         with contextlib.closing(sqlite3.connect(f"{store.resolve().as_uri()}?mode=rw", uri=True, timeout=30)) as live:
             with contextlib.suppress(sqlite3.OperationalError), live:  # a full disk is no reason to refuse a backup
-                note(sql_on(live), act, "aggregator.backup")
+                note(Sql(live), act, "aggregator.backup")
             live.execute("VACUUM INTO ?", (str(copy),))
     except sqlite3.Error as error:
         raise StoreFailed(f"cannot copy the store {store}: {error}") from None
@@ -49,12 +49,14 @@ def snapshot(store: Path, copy: Path, act: Act) -> None:
 def recover(sql: Sql, act: Act) -> None:
     """Whatever happened after the backup is unknown: a revocation, a failed check, a spent token, a newer record."""
     note(sql, act, "aggregator.restore")
+    # No fleet issues a record every second, or changes one every millisecond, so these are above any that were lost.
+    age = act.now - _SEQUENCE_EPOCH
+    for counter, floor in (("record", age // timedelta(seconds=1)), ("revision", age // timedelta(milliseconds=1))):
+        sql("UPDATE counters SET value = ? WHERE name = ? AND value < ?", floor, counter, floor)
+    changes.touch_all(sql)
     records.end(sql, STATUS_STALE, "the store was restored from a backup", act, "1 = 1")
     for row in sql("SELECT node FROM runs WHERE ending IS NULL"):
         runs.abandon(sql, row.node)
     sql("DELETE FROM jobs")
     sql("DELETE FROM tokens")
     sql("UPDATE series SET withdrawn = 1")
-    # No fleet issues a record every second, so this is above any number that was given out and lost.
-    floor = int((act.now - _SEQUENCE_EPOCH).total_seconds())
-    sql("UPDATE counters SET value = ? WHERE name = 'record' AND value < ?", floor, floor)

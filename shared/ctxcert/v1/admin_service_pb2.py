@@ -22,13 +22,15 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from ctxcert.v1 import bundle_pb2 as ctxcert_dot_v1_dot_bundle__pb2
 from ctxcert.v1 import certificate_pb2 as ctxcert_dot_v1_dot_certificate__pb2
+from ctxcert.v1 import envelope_pb2 as ctxcert_dot_v1_dot_envelope__pb2
 from ctxcert.v1 import identity_service_pb2 as ctxcert_dot_v1_dot_identity__service__pb2
 from ctxcert.v1 import policy_pb2 as ctxcert_dot_v1_dot_policy__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x63txcert/v1/admin_service.proto\x12\nctxcert.v1\x1a\x1c\x63txcert/v1/certificate.proto\x1a!ctxcert/v1/identity_service.proto\x1a\x17\x63txcert/v1/policy.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"d\n\x12\x43reateTokenRequest\x12\x1e\n\x04role\x18\x01 \x01(\x0e\x32\x10.ctxcert.v1.Role\x12\x0c\n\x04uses\x18\x02 \x01(\r\x12\x12\n\nlifetime_s\x18\x03 \x01(\x01\x12\x0c\n\x04name\x18\x04 \x01(\t\"\x86\x01\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bjoin_string\x18\x02 \x01(\t\x12\x1e\n\x04role\x18\x03 \x01(\x0e\x32\x10.ctxcert.v1.Role\x12\x0c\n\x04uses\x18\x04 \x01(\r\x12.\n\nexpires_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\" \n\x12RevokeTokenRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x8a\x01\n\x08Selector\x12\r\n\x05nodes\x18\x01 \x03(\t\x12\x30\n\x06labels\x18\x02 \x03(\x0b\x32 .ctxcert.v1.Selector.LabelsEntry\x12\x0e\n\x06models\x18\x03 \x03(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"}\n\x03Job\x12\x0f\n\x07\x63\x65ll_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x14\n\x0clatency_tier\x18\x03 \x01(\t\x12 \n\x05level\x18\x04 \x01(\x0e\x32\x11.ctxcert.v1.Level\x12\r\n\x05\x63\x61use\x18\x05 \x01(\t\x12\x0f\n\x07waiting\x18\x06 \x01(\t\"\x90\x03\n\x04Node\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1e\n\x04role\x18\x02 \x01(\x0e\x32\x10.ctxcert.v1.Role\x12$\n\x05state\x18\x03 \x01(\x0e\x32\x15.ctxcert.v1.NodeState\x12\x11\n\tconnected\x18\x04 \x01(\x08\x12+\n\x07seen_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07version\x18\x06 \x01(\t\x12,\n\x06labels\x18\x07 \x03(\x0b\x32\x1c.ctxcert.v1.Node.LabelsEntry\x12\r\n\x05\x63\x65lls\x18\x08 \x01(\r\x12\x1d\n\x04jobs\x18\t \x03(\x0b\x32\x0f.ctxcert.v1.Job\x12\x1f\n\x05\x66lags\x18\n \x03(\x0b\x32\x10.ctxcert.v1.Flag\x12\x37\n\x13identity_expires_at\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x1f\n\x10ListNodesRequest\x12\x0b\n\x03\x61ll\x18\x01 \x01(\x08\"4\n\x11ListNodesResponse\x12\x1f\n\x05nodes\x18\x01 \x03(\x0b\x32\x10.ctxcert.v1.Node\"I\n\x13SetNodeStateRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05state\x18\x02 \x01(\x0e\x32\x15.ctxcert.v1.NodeState\"N\n\x17ListCertificatesRequest\x12&\n\x08selector\x18\x01 \x01(\x0b\x32\x14.ctxcert.v1.Selector\x12\x0b\n\x03\x61ll\x18\x02 \x01(\x08\"I\n\x18ListCertificatesResponse\x12-\n\x0c\x63\x65rtificates\x18\x01 \x03(\x0b\x32\x17.ctxcert.v1.Certificate\")\n\x15GetCertificateRequest\x12\x10\n\x08sequence\x18\x01 \x01(\r\"p\n\x16GetCertificateResponse\x12,\n\x0b\x63\x65rtificate\x18\x01 \x01(\x0b\x32\x17.ctxcert.v1.Certificate\x12(\n\x07history\x18\x02 \x03(\x0b\x32\x17.ctxcert.v1.Certificate\"<\n\x18RevokeCertificateRequest\x12\x10\n\x08sequence\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\"X\n\x10RecertifyRequest\x12&\n\x08selector\x18\x01 \x01(\x0b\x32\x14.ctxcert.v1.Selector\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\x12\x0b\n\x03now\x18\x03 \x01(\x08\"g\n\x0fRecertification\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x65ll_id\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x17\n\nestimate_s\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\r\n\x0b_estimate_s\"S\n\x11RecertifyResponse\x12*\n\x05\x63\x65lls\x18\x01 \x03(\x0b\x32\x1b.ctxcert.v1.Recertification\x12\x12\n\nestimate_s\x18\x02 \x01(\x01\"L\n\x12\x41pplyPolicyRequest\x12%\n\x08profiles\x18\x01 \x03(\x0b\x32\x13.ctxcert.v1.Profile\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\"\xc1\x01\n\x0cPolicyChange\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x65ll_id\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x14\n\x0clatency_tier\x18\x04 \x01(\t\x12\x1b\n\x0e\x62\x65\x66ore_context\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x1a\n\rafter_context\x18\x06 \x01(\rH\x01\x88\x01\x01\x12\x0f\n\x07\x64ropped\x18\x07 \x01(\x08\x42\x11\n\x0f_before_contextB\x10\n\x0e_after_context\"@\n\x13\x41pplyPolicyResponse\x12)\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x18.ctxcert.v1.PolicyChange\"/\n\x10ListAuditRequest\x12\r\n\x05limit\x18\x01 \x01(\r\x12\x0c\n\x04node\x18\x02 \x01(\t\"\x83\x01\n\nAuditEntry\x12\x10\n\x08sequence\x18\x01 \x01(\r\x12&\n\x02\x61t\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x61\x63tor\x18\x03 \x01(\t\x12\x0e\n\x06\x61\x63tion\x18\x04 \x01(\t\x12\x0c\n\x04node\x18\x05 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x06 \x01(\t\"<\n\x11ListAuditResponse\x12\'\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x16.ctxcert.v1.AuditEntry*m\n\tNodeState\x12\x1a\n\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11NODE_STATE_ACTIVE\x10\x01\x12\x15\n\x11NODE_STATE_PAUSED\x10\x02\x12\x16\n\x12NODE_STATE_REMOVED\x10\x03\x32\x8f\x06\n\x0c\x41\x64minService\x12@\n\x0b\x43reateToken\x12\x1e.ctxcert.v1.CreateTokenRequest\x1a\x11.ctxcert.v1.Token\x12@\n\x0bRevokeToken\x12\x1e.ctxcert.v1.RevokeTokenRequest\x1a\x11.ctxcert.v1.Token\x12H\n\tListNodes\x12\x1c.ctxcert.v1.ListNodesRequest\x1a\x1d.ctxcert.v1.ListNodesResponse\x12\x41\n\x0cSetNodeState\x12\x1f.ctxcert.v1.SetNodeStateRequest\x1a\x10.ctxcert.v1.Node\x12]\n\x10ListCertificates\x12#.ctxcert.v1.ListCertificatesRequest\x1a$.ctxcert.v1.ListCertificatesResponse\x12W\n\x0eGetCertificate\x12!.ctxcert.v1.GetCertificateRequest\x1a\".ctxcert.v1.GetCertificateResponse\x12R\n\x11RevokeCertificate\x12$.ctxcert.v1.RevokeCertificateRequest\x1a\x17.ctxcert.v1.Certificate\x12H\n\tRecertify\x12\x1c.ctxcert.v1.RecertifyRequest\x1a\x1d.ctxcert.v1.RecertifyResponse\x12N\n\x0b\x41pplyPolicy\x12\x1e.ctxcert.v1.ApplyPolicyRequest\x1a\x1f.ctxcert.v1.ApplyPolicyResponse\x12H\n\tListAudit\x12\x1c.ctxcert.v1.ListAuditRequest\x1a\x1d.ctxcert.v1.ListAuditResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x63txcert/v1/admin_service.proto\x12\nctxcert.v1\x1a\x17\x63txcert/v1/bundle.proto\x1a\x1c\x63txcert/v1/certificate.proto\x1a\x19\x63txcert/v1/envelope.proto\x1a!ctxcert/v1/identity_service.proto\x1a\x17\x63txcert/v1/policy.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"d\n\x12\x43reateTokenRequest\x12\x1e\n\x04role\x18\x01 \x01(\x0e\x32\x10.ctxcert.v1.Role\x12\x0c\n\x04uses\x18\x02 \x01(\r\x12\x12\n\nlifetime_s\x18\x03 \x01(\x01\x12\x0c\n\x04name\x18\x04 \x01(\t\"\x86\x01\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bjoin_string\x18\x02 \x01(\t\x12\x1e\n\x04role\x18\x03 \x01(\x0e\x32\x10.ctxcert.v1.Role\x12\x0c\n\x04uses\x18\x04 \x01(\r\x12.\n\nexpires_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\" \n\x12RevokeTokenRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x8a\x01\n\x08Selector\x12\r\n\x05nodes\x18\x01 \x03(\t\x12\x30\n\x06labels\x18\x02 \x03(\x0b\x32 .ctxcert.v1.Selector.LabelsEntry\x12\x0e\n\x06models\x18\x03 \x03(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"}\n\x03Job\x12\x0f\n\x07\x63\x65ll_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x14\n\x0clatency_tier\x18\x03 \x01(\t\x12 \n\x05level\x18\x04 \x01(\x0e\x32\x11.ctxcert.v1.Level\x12\r\n\x05\x63\x61use\x18\x05 \x01(\t\x12\x0f\n\x07waiting\x18\x06 \x01(\t\"\x90\x03\n\x04Node\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1e\n\x04role\x18\x02 \x01(\x0e\x32\x10.ctxcert.v1.Role\x12$\n\x05state\x18\x03 \x01(\x0e\x32\x15.ctxcert.v1.NodeState\x12\x11\n\tconnected\x18\x04 \x01(\x08\x12+\n\x07seen_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07version\x18\x06 \x01(\t\x12,\n\x06labels\x18\x07 \x03(\x0b\x32\x1c.ctxcert.v1.Node.LabelsEntry\x12\r\n\x05\x63\x65lls\x18\x08 \x01(\r\x12\x1d\n\x04jobs\x18\t \x03(\x0b\x32\x0f.ctxcert.v1.Job\x12\x1f\n\x05\x66lags\x18\n \x03(\x0b\x32\x10.ctxcert.v1.Flag\x12\x37\n\x13identity_expires_at\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x1f\n\x10ListNodesRequest\x12\x0b\n\x03\x61ll\x18\x01 \x01(\x08\"4\n\x11ListNodesResponse\x12\x1f\n\x05nodes\x18\x01 \x03(\x0b\x32\x10.ctxcert.v1.Node\"I\n\x13SetNodeStateRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05state\x18\x02 \x01(\x0e\x32\x15.ctxcert.v1.NodeState\"N\n\x17ListCertificatesRequest\x12&\n\x08selector\x18\x01 \x01(\x0b\x32\x14.ctxcert.v1.Selector\x12\x0b\n\x03\x61ll\x18\x02 \x01(\x08\"I\n\x18ListCertificatesResponse\x12-\n\x0c\x63\x65rtificates\x18\x01 \x03(\x0b\x32\x17.ctxcert.v1.Certificate\")\n\x15GetCertificateRequest\x12\x10\n\x08sequence\x18\x01 \x01(\r\"p\n\x16GetCertificateResponse\x12,\n\x0b\x63\x65rtificate\x18\x01 \x01(\x0b\x32\x17.ctxcert.v1.Certificate\x12(\n\x07history\x18\x02 \x03(\x0b\x32\x17.ctxcert.v1.Certificate\"<\n\x18RevokeCertificateRequest\x12\x10\n\x08sequence\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\"X\n\x10RecertifyRequest\x12&\n\x08selector\x18\x01 \x01(\x0b\x32\x14.ctxcert.v1.Selector\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\x12\x0b\n\x03now\x18\x03 \x01(\x08\"g\n\x0fRecertification\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x65ll_id\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x17\n\nestimate_s\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\r\n\x0b_estimate_s\"S\n\x11RecertifyResponse\x12*\n\x05\x63\x65lls\x18\x01 \x03(\x0b\x32\x1b.ctxcert.v1.Recertification\x12\x12\n\nestimate_s\x18\x02 \x01(\x01\"L\n\x12\x41pplyPolicyRequest\x12%\n\x08profiles\x18\x01 \x03(\x0b\x32\x13.ctxcert.v1.Profile\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\"\xc1\x01\n\x0cPolicyChange\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x65ll_id\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x14\n\x0clatency_tier\x18\x04 \x01(\t\x12\x1b\n\x0e\x62\x65\x66ore_context\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x1a\n\rafter_context\x18\x06 \x01(\rH\x01\x88\x01\x01\x12\x0f\n\x07\x64ropped\x18\x07 \x01(\x08\x42\x11\n\x0f_before_contextB\x10\n\x0e_after_context\"@\n\x13\x41pplyPolicyResponse\x12)\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x18.ctxcert.v1.PolicyChange\"/\n\x10ListAuditRequest\x12\r\n\x05limit\x18\x01 \x01(\r\x12\x0c\n\x04node\x18\x02 \x01(\t\"\x83\x01\n\nAuditEntry\x12\x10\n\x08sequence\x18\x01 \x01(\r\x12&\n\x02\x61t\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x61\x63tor\x18\x03 \x01(\t\x12\x0e\n\x06\x61\x63tion\x18\x04 \x01(\t\x12\x0c\n\x04node\x18\x05 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x06 \x01(\t\"<\n\x11ListAuditResponse\x12\'\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x16.ctxcert.v1.AuditEntry\",\n\x18\x45xportCertificateRequest\x12\x10\n\x08sequence\x18\x01 \x01(\r\"\'\n\x10RotateKeyRequest\x12\x13\n\x0b\x63ompromised\x18\x01 \x01(\x08*m\n\tNodeState\x12\x1a\n\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11NODE_STATE_ACTIVE\x10\x01\x12\x15\n\x11NODE_STATE_PAUSED\x10\x02\x12\x16\n\x12NODE_STATE_REMOVED\x10\x03\x32\xa1\x07\n\x0c\x41\x64minService\x12@\n\x0b\x43reateToken\x12\x1e.ctxcert.v1.CreateTokenRequest\x1a\x11.ctxcert.v1.Token\x12@\n\x0bRevokeToken\x12\x1e.ctxcert.v1.RevokeTokenRequest\x1a\x11.ctxcert.v1.Token\x12H\n\tListNodes\x12\x1c.ctxcert.v1.ListNodesRequest\x1a\x1d.ctxcert.v1.ListNodesResponse\x12\x41\n\x0cSetNodeState\x12\x1f.ctxcert.v1.SetNodeStateRequest\x1a\x10.ctxcert.v1.Node\x12]\n\x10ListCertificates\x12#.ctxcert.v1.ListCertificatesRequest\x1a$.ctxcert.v1.ListCertificatesResponse\x12W\n\x0eGetCertificate\x12!.ctxcert.v1.GetCertificateRequest\x1a\".ctxcert.v1.GetCertificateResponse\x12R\n\x11RevokeCertificate\x12$.ctxcert.v1.RevokeCertificateRequest\x1a\x17.ctxcert.v1.Certificate\x12H\n\tRecertify\x12\x1c.ctxcert.v1.RecertifyRequest\x1a\x1d.ctxcert.v1.RecertifyResponse\x12N\n\x0b\x41pplyPolicy\x12\x1e.ctxcert.v1.ApplyPolicyRequest\x1a\x1f.ctxcert.v1.ApplyPolicyResponse\x12H\n\tListAudit\x12\x1c.ctxcert.v1.ListAuditRequest\x1a\x1d.ctxcert.v1.ListAuditResponse\x12M\n\x11\x45xportCertificate\x12$.ctxcert.v1.ExportCertificateRequest\x1a\x12.ctxcert.v1.Bundle\x12\x41\n\tRotateKey\x12\x1c.ctxcert.v1.RotateKeyRequest\x1a\x16.ctxcert.v1.SigningKeyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,58 +41,62 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SELECTOR_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_NODE_LABELSENTRY']._loaded_options = None
   _globals['_NODE_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_NODESTATE']._serialized_start=2514
-  _globals['_NODESTATE']._serialized_end=2623
-  _globals['_CREATETOKENREQUEST']._serialized_start=169
-  _globals['_CREATETOKENREQUEST']._serialized_end=269
-  _globals['_TOKEN']._serialized_start=272
-  _globals['_TOKEN']._serialized_end=406
-  _globals['_REVOKETOKENREQUEST']._serialized_start=408
-  _globals['_REVOKETOKENREQUEST']._serialized_end=440
-  _globals['_SELECTOR']._serialized_start=443
-  _globals['_SELECTOR']._serialized_end=581
-  _globals['_SELECTOR_LABELSENTRY']._serialized_start=536
-  _globals['_SELECTOR_LABELSENTRY']._serialized_end=581
-  _globals['_JOB']._serialized_start=583
-  _globals['_JOB']._serialized_end=708
-  _globals['_NODE']._serialized_start=711
-  _globals['_NODE']._serialized_end=1111
-  _globals['_NODE_LABELSENTRY']._serialized_start=536
-  _globals['_NODE_LABELSENTRY']._serialized_end=581
-  _globals['_LISTNODESREQUEST']._serialized_start=1113
-  _globals['_LISTNODESREQUEST']._serialized_end=1144
-  _globals['_LISTNODESRESPONSE']._serialized_start=1146
-  _globals['_LISTNODESRESPONSE']._serialized_end=1198
-  _globals['_SETNODESTATEREQUEST']._serialized_start=1200
-  _globals['_SETNODESTATEREQUEST']._serialized_end=1273
-  _globals['_LISTCERTIFICATESREQUEST']._serialized_start=1275
-  _globals['_LISTCERTIFICATESREQUEST']._serialized_end=1353
-  _globals['_LISTCERTIFICATESRESPONSE']._serialized_start=1355
-  _globals['_LISTCERTIFICATESRESPONSE']._serialized_end=1428
-  _globals['_GETCERTIFICATEREQUEST']._serialized_start=1430
-  _globals['_GETCERTIFICATEREQUEST']._serialized_end=1471
-  _globals['_GETCERTIFICATERESPONSE']._serialized_start=1473
-  _globals['_GETCERTIFICATERESPONSE']._serialized_end=1585
-  _globals['_REVOKECERTIFICATEREQUEST']._serialized_start=1587
-  _globals['_REVOKECERTIFICATEREQUEST']._serialized_end=1647
-  _globals['_RECERTIFYREQUEST']._serialized_start=1649
-  _globals['_RECERTIFYREQUEST']._serialized_end=1737
-  _globals['_RECERTIFICATION']._serialized_start=1739
-  _globals['_RECERTIFICATION']._serialized_end=1842
-  _globals['_RECERTIFYRESPONSE']._serialized_start=1844
-  _globals['_RECERTIFYRESPONSE']._serialized_end=1927
-  _globals['_APPLYPOLICYREQUEST']._serialized_start=1929
-  _globals['_APPLYPOLICYREQUEST']._serialized_end=2005
-  _globals['_POLICYCHANGE']._serialized_start=2008
-  _globals['_POLICYCHANGE']._serialized_end=2201
-  _globals['_APPLYPOLICYRESPONSE']._serialized_start=2203
-  _globals['_APPLYPOLICYRESPONSE']._serialized_end=2267
-  _globals['_LISTAUDITREQUEST']._serialized_start=2269
-  _globals['_LISTAUDITREQUEST']._serialized_end=2316
-  _globals['_AUDITENTRY']._serialized_start=2319
-  _globals['_AUDITENTRY']._serialized_end=2450
-  _globals['_LISTAUDITRESPONSE']._serialized_start=2452
-  _globals['_LISTAUDITRESPONSE']._serialized_end=2512
-  _globals['_ADMINSERVICE']._serialized_start=2626
-  _globals['_ADMINSERVICE']._serialized_end=3409
+  _globals['_NODESTATE']._serialized_start=2653
+  _globals['_NODESTATE']._serialized_end=2762
+  _globals['_CREATETOKENREQUEST']._serialized_start=221
+  _globals['_CREATETOKENREQUEST']._serialized_end=321
+  _globals['_TOKEN']._serialized_start=324
+  _globals['_TOKEN']._serialized_end=458
+  _globals['_REVOKETOKENREQUEST']._serialized_start=460
+  _globals['_REVOKETOKENREQUEST']._serialized_end=492
+  _globals['_SELECTOR']._serialized_start=495
+  _globals['_SELECTOR']._serialized_end=633
+  _globals['_SELECTOR_LABELSENTRY']._serialized_start=588
+  _globals['_SELECTOR_LABELSENTRY']._serialized_end=633
+  _globals['_JOB']._serialized_start=635
+  _globals['_JOB']._serialized_end=760
+  _globals['_NODE']._serialized_start=763
+  _globals['_NODE']._serialized_end=1163
+  _globals['_NODE_LABELSENTRY']._serialized_start=588
+  _globals['_NODE_LABELSENTRY']._serialized_end=633
+  _globals['_LISTNODESREQUEST']._serialized_start=1165
+  _globals['_LISTNODESREQUEST']._serialized_end=1196
+  _globals['_LISTNODESRESPONSE']._serialized_start=1198
+  _globals['_LISTNODESRESPONSE']._serialized_end=1250
+  _globals['_SETNODESTATEREQUEST']._serialized_start=1252
+  _globals['_SETNODESTATEREQUEST']._serialized_end=1325
+  _globals['_LISTCERTIFICATESREQUEST']._serialized_start=1327
+  _globals['_LISTCERTIFICATESREQUEST']._serialized_end=1405
+  _globals['_LISTCERTIFICATESRESPONSE']._serialized_start=1407
+  _globals['_LISTCERTIFICATESRESPONSE']._serialized_end=1480
+  _globals['_GETCERTIFICATEREQUEST']._serialized_start=1482
+  _globals['_GETCERTIFICATEREQUEST']._serialized_end=1523
+  _globals['_GETCERTIFICATERESPONSE']._serialized_start=1525
+  _globals['_GETCERTIFICATERESPONSE']._serialized_end=1637
+  _globals['_REVOKECERTIFICATEREQUEST']._serialized_start=1639
+  _globals['_REVOKECERTIFICATEREQUEST']._serialized_end=1699
+  _globals['_RECERTIFYREQUEST']._serialized_start=1701
+  _globals['_RECERTIFYREQUEST']._serialized_end=1789
+  _globals['_RECERTIFICATION']._serialized_start=1791
+  _globals['_RECERTIFICATION']._serialized_end=1894
+  _globals['_RECERTIFYRESPONSE']._serialized_start=1896
+  _globals['_RECERTIFYRESPONSE']._serialized_end=1979
+  _globals['_APPLYPOLICYREQUEST']._serialized_start=1981
+  _globals['_APPLYPOLICYREQUEST']._serialized_end=2057
+  _globals['_POLICYCHANGE']._serialized_start=2060
+  _globals['_POLICYCHANGE']._serialized_end=2253
+  _globals['_APPLYPOLICYRESPONSE']._serialized_start=2255
+  _globals['_APPLYPOLICYRESPONSE']._serialized_end=2319
+  _globals['_LISTAUDITREQUEST']._serialized_start=2321
+  _globals['_LISTAUDITREQUEST']._serialized_end=2368
+  _globals['_AUDITENTRY']._serialized_start=2371
+  _globals['_AUDITENTRY']._serialized_end=2502
+  _globals['_LISTAUDITRESPONSE']._serialized_start=2504
+  _globals['_LISTAUDITRESPONSE']._serialized_end=2564
+  _globals['_EXPORTCERTIFICATEREQUEST']._serialized_start=2566
+  _globals['_EXPORTCERTIFICATEREQUEST']._serialized_end=2610
+  _globals['_ROTATEKEYREQUEST']._serialized_start=2612
+  _globals['_ROTATEKEYREQUEST']._serialized_end=2651
+  _globals['_ADMINSERVICE']._serialized_start=2765
+  _globals['_ADMINSERVICE']._serialized_end=3694
 # @@protoc_insertion_point(module_scope)

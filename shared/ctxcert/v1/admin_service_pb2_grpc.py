@@ -4,7 +4,9 @@ import grpc
 import warnings
 
 from ctxcert.v1 import admin_service_pb2 as ctxcert_dot_v1_dot_admin__service__pb2
+from ctxcert.v1 import bundle_pb2 as ctxcert_dot_v1_dot_bundle__pb2
 from ctxcert.v1 import certificate_pb2 as ctxcert_dot_v1_dot_certificate__pb2
+from ctxcert.v1 import envelope_pb2 as ctxcert_dot_v1_dot_envelope__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -86,6 +88,16 @@ class AdminServiceStub:
                 request_serializer=ctxcert_dot_v1_dot_admin__service__pb2.ListAuditRequest.SerializeToString,
                 response_deserializer=ctxcert_dot_v1_dot_admin__service__pb2.ListAuditResponse.FromString,
                 _registered_method=True)
+        self.ExportCertificate = channel.unary_unary(
+                '/ctxcert.v1.AdminService/ExportCertificate',
+                request_serializer=ctxcert_dot_v1_dot_admin__service__pb2.ExportCertificateRequest.SerializeToString,
+                response_deserializer=ctxcert_dot_v1_dot_bundle__pb2.Bundle.FromString,
+                _registered_method=True)
+        self.RotateKey = channel.unary_unary(
+                '/ctxcert.v1.AdminService/RotateKey',
+                request_serializer=ctxcert_dot_v1_dot_admin__service__pb2.RotateKeyRequest.SerializeToString,
+                response_deserializer=ctxcert_dot_v1_dot_envelope__pb2.SigningKey.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer:
@@ -162,6 +174,20 @@ class AdminServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ExportCertificate(self, request, context):
+        """Gives a record with its evidence, both signed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RotateKey(self, request, context):
+        """Makes a new key for signing records.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -214,6 +240,16 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.ListAudit,
                     request_deserializer=ctxcert_dot_v1_dot_admin__service__pb2.ListAuditRequest.FromString,
                     response_serializer=ctxcert_dot_v1_dot_admin__service__pb2.ListAuditResponse.SerializeToString,
+            ),
+            'ExportCertificate': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExportCertificate,
+                    request_deserializer=ctxcert_dot_v1_dot_admin__service__pb2.ExportCertificateRequest.FromString,
+                    response_serializer=ctxcert_dot_v1_dot_bundle__pb2.Bundle.SerializeToString,
+            ),
+            'RotateKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.RotateKey,
+                    request_deserializer=ctxcert_dot_v1_dot_admin__service__pb2.RotateKeyRequest.FromString,
+                    response_serializer=ctxcert_dot_v1_dot_envelope__pb2.SigningKey.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -487,6 +523,60 @@ class AdminService:
             '/ctxcert.v1.AdminService/ListAudit',
             ctxcert_dot_v1_dot_admin__service__pb2.ListAuditRequest.SerializeToString,
             ctxcert_dot_v1_dot_admin__service__pb2.ListAuditResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExportCertificate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ctxcert.v1.AdminService/ExportCertificate',
+            ctxcert_dot_v1_dot_admin__service__pb2.ExportCertificateRequest.SerializeToString,
+            ctxcert_dot_v1_dot_bundle__pb2.Bundle.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RotateKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ctxcert.v1.AdminService/RotateKey',
+            ctxcert_dot_v1_dot_admin__service__pb2.RotateKeyRequest.SerializeToString,
+            ctxcert_dot_v1_dot_envelope__pb2.SigningKey.FromString,
             options,
             channel_credentials,
             insecure,

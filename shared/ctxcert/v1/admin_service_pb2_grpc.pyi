@@ -5,7 +5,9 @@ isort:skip_file
 
 from collections import abc as _abc
 from ctxcert.v1 import admin_service_pb2 as _admin_service_pb2
+from ctxcert.v1 import bundle_pb2 as _bundle_pb2
 from ctxcert.v1 import certificate_pb2 as _certificate_pb2
+from ctxcert.v1 import envelope_pb2 as _envelope_pb2
 from grpc import aio as _aio
 import abc as _abc_1
 import grpc as _grpc
@@ -54,6 +56,10 @@ class AdminServiceStub:
     """Replaces the fleet's profiles, and judges the stored evidence again."""
     ListAudit: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.ListAuditRequest, _admin_service_pb2.ListAuditResponse]
     """Reads the audit log."""
+    ExportCertificate: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.ExportCertificateRequest, _bundle_pb2.Bundle]
+    """Gives a record with its evidence, both signed."""
+    RotateKey: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.RotateKeyRequest, _envelope_pb2.SigningKey]
+    """Makes a new key for signing records."""
 
 @_typing.type_check_only
 class AdminServiceAsyncStub(AdminServiceStub):
@@ -80,6 +86,10 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Replaces the fleet's profiles, and judges the stored evidence again."""
     ListAudit: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.ListAuditRequest, _admin_service_pb2.ListAuditResponse]  # type: ignore[assignment]
     """Reads the audit log."""
+    ExportCertificate: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.ExportCertificateRequest, _bundle_pb2.Bundle]  # type: ignore[assignment]
+    """Gives a record with its evidence, both signed."""
+    RotateKey: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.RotateKeyRequest, _envelope_pb2.SigningKey]  # type: ignore[assignment]
+    """Makes a new key for signing records."""
 
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
     """How admins run the fleet. Every change is written to the audit log in the same transaction."""
@@ -163,5 +173,21 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_service_pb2.ListAuditResponse, _abc.Awaitable[_admin_service_pb2.ListAuditResponse]]:
         """Reads the audit log."""
+
+    @_abc_1.abstractmethod
+    def ExportCertificate(
+        self,
+        request: _admin_service_pb2.ExportCertificateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_bundle_pb2.Bundle, _abc.Awaitable[_bundle_pb2.Bundle]]:
+        """Gives a record with its evidence, both signed."""
+
+    @_abc_1.abstractmethod
+    def RotateKey(
+        self,
+        request: _admin_service_pb2.RotateKeyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_envelope_pb2.SigningKey, _abc.Awaitable[_envelope_pb2.SigningKey]]:
+        """Makes a new key for signing records."""
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
