@@ -20,7 +20,8 @@ lint: .venv/dev.stamp
 	$(BIN)/lint-imports
 
 stubs: .venv/dev.stamp
-	$(BIN)/python tools/generate_stubs.py
+	$(BIN)/python tools/generate_stubs.py python
+	$(BIN)/python tools/generate_stubs.py go
 
 .venv/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ctxcert needs Python 3.11 or later; try make PYTHON=python3.11")'

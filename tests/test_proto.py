@@ -6,17 +6,29 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.tools import need
+
 ROOT = Path(__file__).parent.parent
 STUBS = ROOT / "shared" / "ctxcert" / "v1"
 
 
 def test_the_committed_stubs_are_current(tmp_path):
-    subprocess.run([sys.executable, ROOT / "tools" / "generate_stubs.py", tmp_path], check=True)
+    subprocess.run([sys.executable, ROOT / "tools" / "generate_stubs.py", "python", tmp_path], check=True)
 
     def stubs(folder):
         return {path.name: path.read_text() for path in folder.glob("*_pb2*.py*")}
 
     assert stubs(STUBS) == stubs(tmp_path / "ctxcert" / "v1"), "run make stubs"
+
+
+def test_the_committed_go_stubs_are_current(tmp_path):
+    need("go")
+    subprocess.run([sys.executable, ROOT / "tools" / "generate_stubs.py", "go", tmp_path], check=True)
+
+    def stubs(module):
+        return {path.name: path.read_text() for path in module.glob("ctxcertpb/*.go")}
+
+    assert stubs(ROOT / "clients" / "go") == stubs(tmp_path) != {}, "run make stubs"
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "proto").rglob("*.proto")), ids=lambda path: path.name)

@@ -4,6 +4,22 @@ The names exported here and the messages in `ctxcert.v1` are the public Python i
 modules serve the agent and the aggregator, and may change in any release.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ctxcert.advice import Advice, Expected
+    from ctxcert.client import Choice, Client
+
 __version__ = "0.1.0"
 
-__all__ = ["__version__"]
+__all__ = ["Advice", "Choice", "Client", "Expected", "__version__"]
+
+_HOMES = {"Advice": "advice", "Expected": "advice", "Choice": "client", "Client": "client"}
+
+
+def __getattr__(name: str) -> object:
+    """Importing gRPC takes longer than all of `ctxcert --help`."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ctxcert' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"ctxcert.{_HOMES[name]}"), name)

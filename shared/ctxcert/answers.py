@@ -88,8 +88,10 @@ def wanted_facts(query: Query) -> dict[str, str]:
     if twice := next((name for name, value in named.items() if value and name in query.facts), None):
         raise ConfigError(f"{twice} is given twice; leave it out of the facts")
     wanted = dict(query.facts) | {name: value for name, value in named.items() if value}
-    if not re.fullmatch(r"sha256:[0-9a-f]+", _normal_digest(wanted.get("model_digest", "0"))):
-        raise ConfigError("model_digest must be the SHA-256 of the weights, in hex")
+    if "model_digest" in wanted:
+        wanted["model_digest"] = _normal_digest(wanted["model_digest"])
+        if not re.fullmatch(r"sha256:[0-9a-f]+", wanted["model_digest"]):
+            raise ConfigError("model_digest must be the SHA-256 of the weights, in hex")
     return wanted
 
 
@@ -162,13 +164,12 @@ def rank(answers: Sequence[Answer], request: PickRequest) -> PickResponse:
         raise ConfigError(f"name the profile, since each has budgets of its own: {_profiles(current)}")
     picked, needed = PickResponse(), max(1, request.min_context)
     for each in sorted(matching(current, request.query), key=_merit):
-        if each.state == pb.STATE_CERTIFIED and each.certified_context >= needed:
+        if each.certified_context >= needed:
             picked.serving.append(each)
-            continue
-        group = picked.fitting if max(each.fits_context, each.provisional_context) >= needed else picked.others
-        group.append(each)
-        group[-1].ClearField("envelope")
-        group[-1].ClearField("endorsements")
+        elif max(each.fits_context, each.provisional_context) >= needed:
+            picked.fitting.append(each)
+        else:
+            picked.others.append(each)
     return picked
 
 

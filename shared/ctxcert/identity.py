@@ -1,6 +1,7 @@
 """A TLS identity, as its holder keeps and uses it."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -12,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 
 from ctxcert.errors import ConfigError
-from ctxcert.network import SERVER_NAME, client_options
+from ctxcert.network import tls_options
 from ctxcert.state import write_durably
 from ctxcert.v1.identity_service_pb2 import RenewRequest
 from ctxcert.v1.identity_service_pb2_grpc import IdentityServiceStub
@@ -59,8 +60,7 @@ def is_due(certificate: x509.Certificate, now: datetime) -> bool:
 
 
 def tls_channel(address: str, ca: bytes, pem: bytes | None = None) -> grpc.aio.Channel:
-    options = [*client_options(), ("grpc.ssl_target_name_override", SERVER_NAME)]
-    return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(ca, pem, pem), options)
+    return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(ca, pem, pem), tls_options())
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,21 @@ class Identity:
     address: str  # of the aggregator
     ca: bytes
     pem: bytes
+    fallbacks: tuple[str, ...] = ()  # the addresses of its other replicas
+
+    @property
+    def addresses(self) -> list[str]:
+        return [self.address, *self.fallbacks]
+
+    def at(self, addresses: Sequence[str]) -> "Identity":
+        return replace(self, address=addresses[0], fallbacks=tuple(addresses[1:]))
+
+    def at_next_address(self) -> "Identity":
+        return self.at([*self.fallbacks, self.address])
+
+    @property
+    def credentials(self) -> grpc.ChannelCredentials:
+        return grpc.ssl_channel_credentials(self.ca, self.pem, self.pem)
 
     @property
     def certificate(self) -> x509.Certificate:
@@ -80,8 +95,11 @@ class Identity:
     def channel(self) -> grpc.aio.Channel:
         return tls_channel(self.address, self.ca, self.pem)
 
+    def save_addresses(self, folder: Path) -> None:
+        write_durably(folder / "address", "".join(f"{address}\n" for address in self.addresses).encode())
+
     def save(self, folder: Path) -> None:
-        write_durably(folder / "address", self.address.encode() + b"\n")
+        self.save_addresses(folder)
         write_durably(folder / "ca.pem", self.ca)
         write_durably(folder / IDENTITY_FILE, self.pem)
 
@@ -99,7 +117,8 @@ class Identity:
 def load_identity(folder: Path, remedy: str) -> Identity:
     try:
         pem = (folder / IDENTITY_FILE).read_bytes()
-        identity = Identity((folder / "address").read_text().strip(), (folder / "ca.pem").read_bytes(), pem)
+        address, *fallbacks = (folder / "address").read_text().split()
+        identity = Identity(address, (folder / "ca.pem").read_bytes(), pem, tuple(fallbacks))
         read_key(pem)
         x509.load_pem_x509_certificate(pem)
         x509.load_pem_x509_certificate(identity.ca)

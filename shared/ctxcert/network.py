@@ -37,6 +37,10 @@ def client_options(keepalive_ms: int = _KEEPALIVE_MS) -> Options:
     ]
 
 
+def tls_options() -> Options:
+    return [*client_options(), ("grpc.ssl_target_name_override", SERVER_NAME)]
+
+
 def server_options(keepalive_ms: int = _KEEPALIVE_MS) -> Options:
     return [
         *_keepalive(keepalive_ms),

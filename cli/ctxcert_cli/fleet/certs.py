@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 import click
 
 from ctxcert.units import format_tokens
+from ctxcert_cli.fleet import signed
 from ctxcert_cli.fleet.admin_options import NUMBER, admin_options, selector_options
 
 if TYPE_CHECKING:
     from ctxcert.v1.certificate_pb2 import Certificate
 
 
-@click.group(epilog="Example: ctxcert certs list")
+@click.group(commands=signed.COMMANDS, epilog="Example: ctxcert certs list")
 def certs() -> None:
     """The fleet's certificates."""
 

@@ -175,7 +175,7 @@ Global___PickRequest: _TypeAlias = PickRequest  # noqa: Y015
 
 @_typing.final
 class PickResponse(_message.Message):
-    """The models that the node has now. Only those that serve carry an envelope."""
+    """The models that the node has now."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -1,0 +1,78 @@
+package ctxcert
+
+import (
+	"errors"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	pb "ctxcert.invalid/client/ctxcertpb"
+)
+
+// A Question is what a server knows of the model that it is about to open.
+type Question struct {
+	// ModelDigest is the SHA-256 of the weights in hex, with or without "sha256:".
+	ModelDigest string
+	// Backend is "modeld", or another kind of server. A claim holds for one backend only.
+	Backend string
+	// LatencyTier is the profile's name. It may be empty where the fleet has only one.
+	LatencyTier string
+	// Model is the name on the backend. It is needed where the same weights have several.
+	Model string
+	// Facts are further settings that the measured cell must have, such as "kv_precision".
+	Facts map[string]string
+}
+
+func (q Question) query(node string) (*pb.Query, error) {
+	if q.ModelDigest == "" || q.Backend == "" {
+		return nil, errors.New("ModelDigest and Backend are both needed, since a claim holds for one backend only")
+	}
+	return &pb.Query{
+		Node:        node,
+		ModelDigest: normalDigest(q.ModelDigest),
+		Backend:     q.Backend,
+		LatencyTier: q.LatencyTier,
+		Model:       q.Model,
+		Facts:       q.Facts,
+	}, nil
+}
+
+func normalDigest(digest string) string {
+	return "sha256:" + strings.TrimPrefix(strings.ToLower(strings.TrimSpace(digest)), "sha256:")
+}
+
+func wantedFacts(query *pb.Query) map[string]string {
+	wanted := map[string]string{}
+	maps.Copy(wanted, query.Facts)
+	for name, value := range map[string]string{"model_digest": query.ModelDigest, "backend": query.Backend, "model_name": query.Model} {
+		if value != "" {
+			wanted[name] = value
+		}
+	}
+	return wanted
+}
+
+// unmet names what the record has otherwise than the query, or does not have at all.
+func unmet(record *pb.Record, query *pb.Query) (names []string) {
+	for name, wanted := range wantedFacts(query) {
+		fact, known := record.GetCell().GetFacts()[name]
+		value := fact.GetText()
+		if number, isNumber := fact.GetValue().(*pb.Fact_Number); isNumber {
+			value = strconv.FormatFloat(number.Number, 'f', -1, 64)
+		} else if name == "model_digest" {
+			value = normalDigest(value)
+		}
+		if !known || value != wanted {
+			names = append(names, name)
+		}
+	}
+	slices.Sort(names)
+	if query.Node != "" && query.Node != record.Node {
+		names = append(names, "node")
+	}
+	if query.LatencyTier != "" && query.LatencyTier != record.LatencyTier {
+		names = append(names, "latency_tier")
+	}
+	return names
+}
