@@ -162,6 +162,9 @@ class Aggregator:
     def rows(self, statement):
         return rows(self.state, statement)
 
+    def execute(self, statement, *values):
+        rows(self.state, statement, *values)
+
 
 class ScriptedAgent:
     def __init__(self, aggregator, identity, cells):

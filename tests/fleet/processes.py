@@ -33,9 +33,9 @@ def free_ports(count):
     return ports
 
 
-def rows(state, statement):
-    with contextlib.closing(sqlite3.connect(state / "ctxcert.db", timeout=30)) as db:
-        return db.execute(statement).fetchall()
+def rows(state, statement, *values):
+    with contextlib.closing(sqlite3.connect(state / "ctxcert.db", timeout=30)) as db, db:
+        return db.execute(statement, values).fetchall()
 
 
 class Service:

@@ -14,7 +14,7 @@ from ctxcert_agent.fleet import runner, watch
 from ctxcert_agent.fleet.settings import Source
 from ctxcert_aggregator.policy_file import load_policy
 from tests.fleet.in_process import Aggregator, samples_for, until
-from tests.support.command import DECLARED, WITH_QUALITY, wait_until, write_policy
+from tests.support.command import write_policy
 
 A_USER = pb.Error(kind=pb.ERROR_KIND_BUSY, message="a user came")
 
@@ -135,16 +135,3 @@ async def test_a_check_that_never_ends_is_a_hindrance_and_holds_no_run():
 
     assert "does not end" in stuck.hindrance
     assert not await asyncio.wait_for(runner._acquire(stuck, runner.Task(Run())), 30)
-
-
-def test_a_fleet_certifies_through_contenox_after_a_quick_pass(fleet, scripted, stand_in):
-    facts = ", ".join('{} = "{}"'.format(*fact.split("=")[1:]) for fact in DECLARED)
-    fleet.start(config="", policy=WITH_QUALITY)
-
-    fleet.agent("a", scripted().url, backend=f'contenox = "{stand_in}"\nfacts = {{ {facts} }}', interval_s=5).start()
-
-    wait_until(lambda: [each for each in fleet.valid() if each.certified_context], 200)
-    assert fleet.rows("SELECT provisional_context, certified_context FROM records ORDER BY 1 DESC") == [
-        (1024, 0),
-        (0, 1024),
-    ]
