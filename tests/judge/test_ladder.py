@@ -1,5 +1,6 @@
 import copy
 import itertools
+import random
 from dataclasses import replace
 from datetime import UTC, timedelta
 
@@ -11,7 +12,8 @@ from ctxcert.v1.policy_pb2 import LEVEL_QUICK
 from ctxcert.v1.record_pb2 import VERDICT_FAIL, VERDICT_INCONCLUSIVE, VERDICT_NOT_RUN, VERDICT_PASS
 from ctxcert_aggregator.judge.forecast import remaining_s
 from ctxcert_aggregator.judge.ladder import climb_ladder
-from tests.judge.simulator import NOW, Model, agentic, certify, judge, known_cell, measure
+from ctxcert_aggregator.judge.plan import next_run
+from tests.judge.simulator import NOW, Model, agentic, carry_out, certify, judge, known_cell, measure
 
 COLD, WARM, HISTORY = pb.TURN_KIND_COLD, pb.TURN_KIND_WARM, pb.TURN_KIND_HISTORY
 LLAMA_8B = ModelShape(
@@ -74,6 +76,25 @@ def test_cold_and_warm_climb_apart_and_the_smaller_is_certified():
         "Certified: 8k (agentic). 16k failed first_output, turn. Cold first output was over 180 s"
     )
     assert "96.4% for warm turns at 32k (65 of 65" in record.confidence
+
+
+def test_cold_turns_that_will_be_cancelled_go_before_the_cache_is_filled_for_warm_ones():
+    model = Model(late=lambda tier, kind: (tier, kind) == (8192, COLD))
+    below = changed(measure(model, agentic(1), level=LEVEL_QUICK), COLD, lambda _, turn: setattr(turn, "turn_ms", 1e5))
+    evidence, planned = replace(below, profile=agentic(2)), []
+    for _ in range(3):
+        planned.append(run := next_run(evidence, climb_ladder(evidence)))
+        taken = list(carry_out(run, model, random.Random(0)))
+        for sample in taken:
+            sample.nonce = "1"
+        evidence = replace(evidence, samples=[*evidence.samples, *taken])
+
+    assert [[step.kind for step in run.steps if step.kind in (COLD, WARM)] for run in planned] == [
+        [COLD],
+        [COLD],
+        [WARM],
+    ]
+    assert planned[2].nonce == ""  # or nothing would show what a whole prefill costs
 
 
 def test_warm_turns_are_spread_between_the_cold_ones():

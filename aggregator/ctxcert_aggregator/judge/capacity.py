@@ -96,8 +96,8 @@ def clamp(evidence: Evidence, tier: int) -> Check:
     if causes:
         sentence = ", and ".join(causes)
         return Check("clamp", FAIL, f"{sentence[0].upper()}{sentence[1:]}; {advice}.")
-    if filled := [turn for turn in samples if completed(turn) and fills(turn)]:
-        figures = f"{filled[0].prompt_tokens} prompt and {filled[0].output_cap_tokens} output tokens"
+    if filled := next((turn for turn in samples if completed(turn) and fills(turn)), None):
+        figures = f"{filled.prompt_tokens} prompt and {filled.output_cap_tokens} output tokens"
         return Check("clamp", PASS, f"The backend took {figures}, and dropped none.")
     if any(turn.tokens_estimated for turn in samples):
         sentence = "The backend counts no tokens, so nothing shows that the tier was filled; make it report usage."
@@ -114,7 +114,7 @@ def _lost_input(turn: Sample) -> str | None:
         return f"the input overflowed: {turn.error.message}"
     if not completed(turn) or prompt is None:
         return None
-    past_reasoning = max(0, turn.history_turn - 1) * turn.output_cap_tokens * thought(turn)
+    past_reasoning = (turn.history_turn - 1) * turn.output_cap_tokens if turn.history_turn and thought(turn) else 0
     if sent is not None and prompt < sent - past_reasoning - tolerance_tokens(turn.tier_tokens):
         return f"{sent - prompt:.0f} of {sent:.0f} prompt tokens were dropped without an error"
     output = measured(turn, "completion_tokens")

@@ -20,11 +20,11 @@ _RUNS_PER_TIER = 4
 def remaining_s(evidence: Evidence, ladder: Ladder) -> float | None:
     if not ladder.needs:
         return 0
-    if _turn_ms(evidence, pb.TURN_KIND_COLD, ladder.tier) is None:
+    if expected_turn_ms(evidence, pb.TURN_KIND_COLD, ladder.tier) is None:
         return None
 
     def cost(kind: pb.TurnKind.ValueType, tier: int) -> float:
-        return _turn_ms(evidence, kind, tier) or (_turn_ms(evidence, pb.TURN_KIND_COLD, tier) or 0) / 4
+        return expected_turn_ms(evidence, kind, tier) or (expected_turn_ms(evidence, pb.TURN_KIND_COLD, tier) or 0) / 4
 
     if ladder.stage == STAGE_CONFIRM:
         turns = {need.step.kind: need.step.count for need in ladder.needs}
@@ -60,7 +60,7 @@ def remaining_s(evidence: Evidence, ladder: Ladder) -> float | None:
     return total_ms / 1000
 
 
-def _turn_ms(evidence: Evidence, kind: pb.TurnKind.ValueType, tier: int) -> float | None:
+def expected_turn_ms(evidence: Evidence, kind: pb.TurnKind.ValueType, tier: int) -> float | None:
     """Scaled from the highest tier that has such turns."""
     turns = [turn for turn in evidence.samples if turn.kind == kind and completed(turn)]
     if not turns:

@@ -5,6 +5,7 @@ a resumed job all take the same path.
 """
 
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 from ctxcert.v1 import run_pb2
 from ctxcert.v1 import sample_pb2 as pb
@@ -53,22 +54,48 @@ class Ladder:
         return max((rung.tokens for rung in passed if rung.confirmed(climb) or not confirmed), default=0)
 
 
+class _Tier:
+    """What a tier's evidence shows. Screening and confirming count the same turns, so each is read only once."""
+
+    def __init__(self, evidence: Evidence, tokens: int, baseline: quality.Baseline, warm: bool) -> None:
+        self._tokens, self._profile = tokens, evidence.profile
+        gates = (capacity.fit, capacity.decode_bound, capacity.fallback, capacity.clamp, stability.check)
+        self._first = [gate(evidence, tokens) for gate in gates]
+        self._turns = cache(lambda kind: score_turns(evidence, tokens, kind))
+        self._reuse = warm_state.reuse(evidence, tokens) if warm else None
+        self._last: list[Check] = []
+        if checks_quality(self._profile):
+            self._last.append(quality.check(evidence, tokens, baseline))
+            self._last += [warm_state.edit(evidence, tokens)] if warm else []
+
+    def assess(self, rules: dict[Climb, counting.Rule]) -> Rung:
+        """The checks, in the order in which their evidence is gathered: cheap and decisive first."""
+        checks = list(self._first)
+        for climb, rule in rules.items():
+            checks += latency.repeated_turns(self._profile, KIND_OF[climb], self._turns(KIND_OF[climb]), rule)
+        if Climb.WARM in rules:
+            conversations = 1 if rules[Climb.WARM] == counting.SCREEN_WARM else counting.CONFIRM_CONVERSATIONS
+            checks += [self._reuse, *latency.history(self._profile, self._turns(pb.TURN_KIND_HISTORY), conversations)]
+        return Rung(self._tokens, rules, [check for check in (*checks, *self._last) if check])
+
+
 def climb_ladder(evidence: Evidence) -> Ladder:
     ladder = Ladder()
     can_measure = interruption(evidence) is None
-    climbing = list(CLIMBS)
+    climbing, baseline, tiers = list(CLIMBS), quality.Baseline(evidence), []
     for tier in evidence.profile.tiers:
-        rung = _assess(evidence, tier, {climb: _SCREENING[climb] for climb in climbing})
+        tiers.append(_Tier(evidence, tier, baseline, warm=Climb.WARM in climbing))
+        rung = tiers[-1].assess({climb: _SCREENING[climb] for climb in climbing})
         ladder.rungs.append(rung)
         if can_measure and (needs := _needs(evidence, rung)):
             return replace(ladder, needs=needs, tier=tier)
         climbing = [climb for climb in climbing if rung.verdict(climb) == PASS]
         if not climbing:
             break
-    return _confirm(evidence, ladder, can_measure) if evidence.level == LEVEL_FULL else ladder
+    return _confirm(evidence, ladder, tiers, can_measure) if evidence.level == LEVEL_FULL else ladder
 
 
-def _confirm(evidence: Evidence, ladder: Ladder, can_measure: bool) -> Ladder:
+def _confirm(evidence: Evidence, ladder: Ladder, tiers: list[_Tier], can_measure: bool) -> Ladder:
     """Confirming fails at the same count of misses as screening, so a tier that failed it is already out."""
     unconfirmed = list(CLIMBS)
     for index, screened in reversed(list(enumerate(ladder.rungs))):
@@ -76,12 +103,12 @@ def _confirm(evidence: Evidence, ladder: Ladder, can_measure: bool) -> Ladder:
         if not here:
             continue
         rules = {climb: _confirming_rule(evidence, screened.tokens, climb) for climb in here}
-        rung = _assess(evidence, screened.tokens, screened.rules | rules)
+        rung = tiers[index].assess(screened.rules | rules)
         if can_measure and (needs := _needs(evidence, rung)):
             return replace(ladder, needs=needs, tier=rung.tokens, stage=run_pb2.STAGE_CONFIRM)
         if not can_measure:  # what could not be confirmed stays what it is: screened
             reached = {climb: rule for climb, rule in rules.items() if rung.confirmed(climb)}
-            rung = _assess(evidence, screened.tokens, screened.rules | reached)
+            rung = tiers[index].assess(screened.rules | reached)
         ladder.rungs[index] = rung
         unconfirmed = [climb for climb in unconfirmed if not rung.confirmed(climb)]
     return ladder
@@ -97,25 +124,6 @@ def _confirming_rule(evidence: Evidence, tier: int, climb: Climb) -> counting.Ru
         for past in evidence.runs
     )
     return counting.CONFIRM_WARM_AGAIN if tried_higher else counting.CONFIRM_WARM
-
-
-def _assess(evidence: Evidence, tier: int, rules: dict[Climb, counting.Rule]) -> Rung:
-    """The checks, in the order in which their evidence is gathered: cheap and decisive first."""
-    profile = evidence.profile
-    checks = [gate(evidence, tier) for gate in (capacity.fit, capacity.decode_bound, capacity.fallback)]
-    checks += [capacity.clamp(evidence, tier), stability.check(evidence, tier)]
-    for climb, rule in rules.items():
-        kind = KIND_OF[climb]
-        checks += latency.repeated_turns(profile, kind, score_turns(evidence, tier, kind), rule)
-    if Climb.WARM in rules:
-        checks.append(warm_state.reuse(evidence, tier))
-        conversations = 1 if rules[Climb.WARM] == counting.SCREEN_WARM else counting.CONFIRM_CONVERSATIONS
-        checks += latency.history(profile, score_turns(evidence, tier, pb.TURN_KIND_HISTORY), conversations)
-    if checks_quality(profile):
-        checks.append(quality.check(evidence, tier))
-        if Climb.WARM in rules:
-            checks.append(warm_state.edit(evidence, tier))
-    return Rung(tier, rules, [check for check in checks if check])
 
 
 def _needs(evidence: Evidence, rung: Rung) -> list[Need]:

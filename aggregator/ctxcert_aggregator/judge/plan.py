@@ -6,6 +6,7 @@ from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.policy_pb2 import Budget
 from ctxcert.v1.run_pb2 import STAGE_CONFIRM, Run, Step
 from ctxcert_aggregator.judge.evidence import FAIL, Evidence
+from ctxcert_aggregator.judge.forecast import expected_turn_ms
 from ctxcert_aggregator.judge.ladder import Ladder
 
 # A late turn runs on for a while, so that a near miss is reported with its real time.
@@ -25,8 +26,8 @@ def next_run(evidence: Evidence, ladder: Ladder) -> Run | None:
         stage=ladder.stage,
         short_context=short,
         workload=profile.workload,
-        steps=_steps(ladder, earlier),
-        nonce=next((turn.nonce for turn in reversed(earlier) if turn.kind != pb.TURN_KIND_LOAD), ""),
+        steps=_steps(evidence, ladder, earlier),
+        nonce=_cached_nonce(earlier),
         cold_cutoff=_cutoff(profile.cold),
         warm_cutoff=_cutoff(profile.warm),
         untimed_limit_ms=profile.untimed_limit_ms,
@@ -41,7 +42,18 @@ def still_wanted(run: Run, ladder: Ladder) -> bool:
     return not any(all(rung.verdict(climb) == FAIL for climb in rung.rules) for rung in rungs)
 
 
-def _steps(ladder: Ladder, earlier: list[pb.Sample]) -> list[Step]:
+def _cached_nonce(earlier: list[pb.Sample]) -> str:
+    """There is none after a cancelled cold turn, so that the priming turn shows what a whole prefill costs."""
+    last = next((turn for turn in reversed(earlier) if turn.kind != pb.TURN_KIND_LOAD), pb.Sample())
+    return "" if (last.kind, last.ending) == (pb.TURN_KIND_COLD, pb.ENDING_CANCELLED) else last.nonce
+
+
+def _cold_looks_late(evidence: Evidence, tier: int) -> bool:
+    was_cancelled = any(turn.ending == pb.ENDING_CANCELLED for turn in evidence.at(tier, pb.TURN_KIND_COLD))
+    return was_cancelled or (expected_turn_ms(evidence, pb.TURN_KIND_COLD, tier) or 0) > evidence.profile.cold.turn_ms
+
+
+def _steps(evidence: Evidence, ladder: Ladder, earlier: list[pb.Sample]) -> list[Step]:
     wanted = {need.step.kind: need.step for need in ladder.needs}
     cold, warm = wanted.get(pb.TURN_KIND_COLD), wanted.get(pb.TURN_KIND_WARM)
     if not cold and not warm:
@@ -50,6 +62,8 @@ def _steps(ladder: Ladder, earlier: list[pb.Sample]) -> list[Step]:
     steps = [Step(kind=pb.TURN_KIND_LOAD, count=1)] if cold or not earlier else []
     if cold:
         steps.append(Step(kind=cold.kind, count=1, evidence_before=cold.evidence_before))
+        if ladder.stage != STAGE_CONFIRM and _cold_looks_late(evidence, ladder.tier):
+            return steps  # a cancelled cold turn empties the cache, so it is filled only after the last of them
     if warm:
         # The warm turns are spread between the cold ones, and so over time and over cache states.
         count = min(_LONGEST_BLOCK, math.ceil(warm.count / (cold.count if cold else 1)))

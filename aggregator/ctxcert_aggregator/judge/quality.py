@@ -8,6 +8,8 @@ tier passes only if it would with those wrong, and fails only if it would with t
 """
 
 from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 from ctxcert.messages import label, measured
 from ctxcert.v1 import sample_pb2 as pb
@@ -23,14 +25,67 @@ _UNDER, _OVER = 0.25, 0.10  # around the limit, where 24 probes do not decide
 _DEPTHS, _BANDS = 12, 6  # a document has one fact at each depth
 
 Kinds = Sequence[pb.ProbeKind.ValueType]
-Probes = Sequence[Sample]
 
 
-def check(evidence: Evidence, tier: int) -> Check:
-    if unsettled := _short_context_check(evidence):
-        return unsettled
-    kinds, samples = usable_kinds(evidence), evidence.at(tier, pb.TURN_KIND_PROBE)
-    probes, limit = _asked(samples, kinds), _limit(evidence)
+class _Probe(NamedTuple):
+    kind: pb.ProbeKind.ValueType
+    depth: float
+    hit: bool
+    unfinished: bool
+
+
+Probes = Sequence[_Probe]
+
+
+class Baseline:
+    """What the model can do at short context, which every tier is held to."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self._limits = evidence.profile.quality
+        self._samples = evidence.short_context
+        self._probes = _read(self._samples)
+        self.kinds = self._kinds_over(self._limits.floor)
+
+    def _kinds_over(self, least: float) -> Kinds:
+        """A kind that the model cannot do at short context says nothing about depth."""
+        rates = {kind: _at_least(_of(self._probes, [kind])) for kind in KINDS}
+        return [kind for kind, rate in rates.items() if rate >= least and rate > 0]
+
+    @cached_property
+    def score(self) -> float:
+        score = _score(_of(self._probes, self.kinds))
+        return score.hits / score.count
+
+    @property
+    def limit(self) -> float:
+        return max(self._limits.floor, self._limits.keep * self.score)
+
+    @cached_property
+    def unsettled(self) -> Check | None:
+        """None once the model's own score is known and some kind of probe works."""
+        probes, floor = self._probes, self._limits.floor
+        if lacking := [kind for kind in KINDS if len(_of(probes, [kind])) < SHORT_PROBES // len(KINDS)]:
+            return _more(self._samples, lacking, short=True)
+        # The score that every tier is held to rests on the full number of probes, even if only one kind works.
+        kinds, wanted = self.kinds or self._kinds_over(floor - _UNDER), SHORT_PROBES if self.kinds else EXTENDED_PROBES
+        if kinds and len(_of(probes, kinds)) < wanted:
+            return _more(self._samples, kinds, short=True)
+        if self.kinds:
+            return None
+        best = max((_of(probes, [kind]) for kind in KINDS), key=_at_most)
+        figures = f"the best had {_hits(best)} of {len(best)} right against a floor of {floor:.2f}"
+        if _unfinished(best) and _at_most(best) >= floor:
+            sentence = f"Of the kinds of probe at short context, {figures}. {_thinking(best)}"
+            return Check("quality", INCONCLUSIVE, sentence)
+        advice = "check the model's conversion and chat template"
+        return Check("quality", FAIL, f"No kind of probe works even at short context: {figures}; {advice}.")
+
+
+def check(evidence: Evidence, tier: int, baseline: Baseline) -> Check:
+    if baseline.unsettled:
+        return baseline.unsettled
+    kinds, samples = baseline.kinds, evidence.at(tier, pb.TURN_KIND_PROBE)
+    probes, limit = _of(_read(samples), kinds), baseline.limit
     if len(probes) < TIER_PROBES:
         return _more(samples, kinds)
     blind = _blind_stretch(probes)
@@ -40,12 +95,12 @@ def check(evidence: Evidence, tier: int) -> Check:
             return _more(samples, kinds)
     figures = (
         f"{_hits(probes)} of {len(probes)} probes were answered rightly ({_at_least(probes):.2f}) against a limit "
-        f"of {limit:.2f}; at short context the model scores {_own_score(evidence):.2f}"
+        f"of {limit:.2f}; at short context the model scores {baseline.score:.2f}"
     )
     if _at_most(probes) < limit:
         return Check("quality", FAIL, f"{figures}; try a higher KV precision or a model trained for longer contexts.")
     if blind and not _unfinished(blind):
-        depths = sorted(turn.probe.depth for turn in blind)
+        depths = sorted(probe.depth for probe in blind)
         where = f"at {depths[0]:.0%}" if depths[0] == depths[-1] else f"from {depths[0]:.0%} to {depths[-1]:.0%}"
         advice = "look for input that is being cut, or a sliding window"
         return Check("quality", FAIL, f"None of {len(blind)} facts {where} of the context was found; {advice}.")
@@ -54,49 +109,21 @@ def check(evidence: Evidence, tier: int) -> Check:
     return Check("quality", PASS, f"{figures}.")
 
 
-def usable_kinds(evidence: Evidence, slack: float = 0) -> Kinds:
-    """A kind that the model cannot do at short context says nothing about depth."""
-    least = evidence.profile.quality.floor - slack
-    rates = {kind: _at_least(_asked(evidence.short_context, [kind])) for kind in KINDS}
-    return [kind for kind, rate in rates.items() if rate >= least and rate > 0]
-
-
 def report(evidence: Evidence, samples: Sequence[Sample]) -> Quality:
-    kinds = usable_kinds(evidence)
-    probes = _asked(samples, kinds or KINDS)
-    by_kind = {label(pb.ProbeKind, kind): _score(_asked(samples, [kind])) for kind in KINDS}
+    baseline, asked = Baseline(evidence), _read(samples)
+    probes = _of(asked, baseline.kinds or KINDS)
+    by_kind = {label(pb.ProbeKind, kind): _score(_of(asked, [kind])) for kind in KINDS}
     return Quality(
         total=_score(probes),
         by_kind={name: score for name, score in by_kind.items() if score.count},
         by_depth=map(_score, _bands(probes, _BANDS)) if probes else [],
-        limit=_limit(evidence) if kinds else None,
-        out_of_output=_unfinished(_asked(samples, KINDS)),
+        limit=baseline.limit if baseline.kinds else None,
+        out_of_output=_unfinished(asked),
     )
 
 
-def _short_context_check(evidence: Evidence) -> Check | None:
-    """None once the model's own score is known and some kind of probe works."""
-    samples = evidence.short_context
-    if lacking := [kind for kind in KINDS if len(_asked(samples, [kind])) < SHORT_PROBES // len(KINDS)]:
-        return _more(samples, lacking, short=True)
-    # The score that every tier is held to rests on the full number of probes, even if only one kind works.
-    usable = usable_kinds(evidence)
-    kinds, wanted = (usable, SHORT_PROBES) if usable else (usable_kinds(evidence, _UNDER), EXTENDED_PROBES)
-    if kinds and len(_asked(samples, kinds)) < wanted:
-        return _more(samples, kinds, short=True)
-    if usable:
-        return None
-    floor = evidence.profile.quality.floor
-    best = max((_asked(samples, [kind]) for kind in KINDS), key=_at_most)
-    figures = f"the best had {_hits(best)} of {len(best)} right against a floor of {floor:.2f}"
-    if _unfinished(best) and _at_most(best) >= floor:
-        return Check("quality", INCONCLUSIVE, f"Of the kinds of probe at short context, {figures}. {_thinking(best)}")
-    advice = "check the model's conversion and chat template"
-    return Check("quality", FAIL, f"No kind of probe works even at short context: {figures}; {advice}.")
-
-
 def _more(samples: Sequence[Sample], kinds: Kinds, short: bool = False) -> Check:
-    have = len(_asked(samples, KINDS))
+    have = len(_read(samples))
     step = Step(
         kind=pb.TURN_KIND_PROBE,
         count=_DEPTHS * len(kinds),
@@ -116,34 +143,35 @@ def _blind_stretch(probes: Probes) -> Probes:
 
 
 def _bands(probes: Probes, count: int) -> list[Probes]:
-    return [[t for t in probes if min(int(t.probe.depth * count), count - 1) == band] for band in range(count)]
-
-
-def _own_score(evidence: Evidence) -> float:
-    score = _score(_asked(evidence.short_context, usable_kinds(evidence)))
-    return score.hits / score.count
-
-
-def _limit(evidence: Evidence) -> float:
-    return max(evidence.profile.quality.floor, evidence.profile.quality.keep * _own_score(evidence))
+    bands: list[list[_Probe]] = [[] for _ in range(count)]
+    for probe in probes:
+        bands[min(int(probe.depth * count), count - 1)].append(probe)
+    return list(bands)
 
 
 def _thinking(probes: Probes) -> str:
     return f"{_unfinished(probes)} ran out of output while thinking; raise output_tokens."
 
 
-def _asked(samples: Sequence[Sample], kinds: Kinds) -> Probes:
+def _read(samples: Sequence[Sample]) -> Probes:
+    asked = ((turn, turn.probe) for turn in samples if turn.kind == pb.TURN_KIND_PROBE and completed(turn))
     return [
-        turn for turn in samples if turn.kind == pb.TURN_KIND_PROBE and turn.probe.kind in kinds and completed(turn)
+        _Probe(probe.kind, probe.depth, measured(probe, "answered") == probe.expected, turn.ended_while_thinking)
+        for turn, probe in asked
+        if probe.kind in KINDS
     ]
 
 
+def _of(probes: Probes, kinds: Kinds) -> Probes:
+    return [probe for probe in probes if probe.kind in kinds]
+
+
 def _hits(probes: Probes) -> int:
-    return sum(measured(turn.probe, "answered") == turn.probe.expected for turn in probes)
+    return sum(probe.hit for probe in probes)
 
 
 def _unfinished(probes: Probes) -> int:
-    return sum(turn.ended_while_thinking for turn in probes)
+    return sum(probe.unfinished for probe in probes)
 
 
 def _at_least(probes: Probes) -> float:
