@@ -1,10 +1,16 @@
-"""Results that are slow to get and safe to lose, kept in the state directory."""
+"""Results that are slow to get and safe to lose, and telling whether the files behind them have changed."""
 
 import contextlib
+import functools
 import hashlib
 import json
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+_CLOCK_STEP_S = 2  # of the coarsest file system
 
 
 class Cache:
@@ -35,17 +41,44 @@ def _hashed(key: str) -> str:
     return hashlib.sha256(key.encode(errors="replace")).hexdigest()[:32]
 
 
+def _stamp(path: Path) -> str:
+    stat = path.stat()
+    # ctime too, since copying over a file can preserve its size and modification time.
+    return f"{stat.st_dev} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+
+
+def state_of(files: Iterable[Path]) -> str | None:
+    """Differs once any of the files has changed. None when one is so new that a further change might not show."""
+    state, settled = hashlib.sha256(), time.time() - _CLOCK_STEP_S
+    try:
+        for path in files:
+            state.update(f"{path!r} {_stamp(path)}".encode())
+            if path.stat().st_ctime > settled:
+                return None
+    except OSError:
+        return None
+    return state.hexdigest()
+
+
+def unless_unchanged(read: Callable[[Path], T], files: Callable[[Path], Iterable[Path]]) -> Callable[[Path], T]:
+    """`read`, made to give its last result for a path while that path's files stay as they were."""
+    remembered = functools.lru_cache(maxsize=256)(lambda path, _state: read(path))
+    return lambda path: remembered(path, state) if (state := state_of(files(path))) else read(path)
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def weights_digest(files: Sequence[Path], cache_dir: Path) -> str:
     """The SHA-256 of the file, or for several files, of their digests one to a line. Each is hashed once."""
     cache = Cache(cache_dir / "digests.jsonl")
     digests = []
     for path in files:
-        stat = path.stat()
-        # ctime too, since copying over a file can preserve its size and modification time.
-        key = f"{stat.st_dev} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+        key = _stamp(path)
         if (digest := cache.get(key)) is None:
-            with path.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()
+            digest = file_digest(path)
             cache.put(key, digest)
         digests.append(digest)
     if len(digests) == 1:

@@ -18,21 +18,10 @@ from ctxcert_agent.callers.generations import generation_of, read_version
 from ctxcert_agent.config import Target
 from ctxcert_agent.host_facts import host_report
 from ctxcert_agent.model.files import read_model
-from ctxcert_agent.workload.own_code import read_code
+from ctxcert_agent.workload.own_code import code_digest
 from ctxcert_agent.workload.probes import probe_digest
 
 _THIS_PROCESS = f"unseen-{uuid.uuid4().hex[:12]}"
-_HARDWARE_FACTS = [
-    "accelerator_model",
-    "accelerator_count",
-    "memory_bytes",
-    "memory_bandwidth_gb_s",
-    "memory_bus_bits",
-    "memory_type",
-    "interconnect",
-    "driver_version",
-    "runtime_version",
-]
 
 
 @dataclass(frozen=True)
@@ -42,7 +31,8 @@ class Found:
     pids: list[int]
 
 
-async def find_cell(target: Target, cache_dir: Path) -> Found:
+async def find_cell(target: Target, cache_dir: Path, route: Facts | None = None) -> Found:
+    """`route` saves reading `route_facts` again for each model of one backend."""
     async with connect(target) as backend:
         description = await backend.describe()
         host = await asyncio.to_thread(host_report, description, target, cache_dir)
@@ -59,10 +49,15 @@ async def find_cell(target: Target, cache_dir: Path) -> Found:
         notes=[*description.notes, *host.notes],
     )
     facts = description.facts | known(fact_pb2.FACT_SOURCE_BACKEND, backend=backend.name)
-    facts |= host.facts | await _route_facts(cell, target, backend.name)
+    facts |= host.facts | (route or await route_facts(target))
+    if version := text_of(facts, "contenox_version"):
+        cell.result_class = cell_pb2.RESULT_CLASS_CONTENOX_PRODUCT_PATH
+        if version != (tried_as := generation_of(version, backend.name).version):
+            cell.notes.append(f"ctxcert has not been run against contenox {version}; it is driven as {tried_as} is.")
     facts |= await asyncio.to_thread(_model_facts, cell, description, cache_dir)
     facts = known(fact_pb2.FACT_SOURCE_DERIVED, offload=_offload(cell, facts, description)) | facts
-    _add_declared(cell, facts, {name: fact_table.declare(name, text) for name, text in target.facts.items()})
+    declared = {name: fact_table.declare(name, text) for name, text in target.facts.items()}
+    _add_declared(cell, facts, declared, host.facts)
     read_window = "window_tokens" in description.facts
     if not cell.backend_instance and not read_window:
         cell.backend_instance = _THIS_PROCESS  # nothing would show a change, so no earlier sample is trusted
@@ -95,19 +90,14 @@ def _model_facts(cell: Cell, description: Description, cache_dir: Path) -> Facts
         return {}
 
 
-async def _route_facts(cell: Cell, target: Target, backend: str) -> Facts:
+async def route_facts(target: Target) -> Facts:
     """The operator's chain and code are named by digest. None of their text enters a cell."""
-    code = await asyncio.to_thread(read_code, target.context_dir) if target.context_dir else None
-    facts = known(
-        fact_pb2.FACT_SOURCE_DERIVED, probe_digest=probe_digest(), context_digest=code and fact_table.digest(code)
-    )
+    code = await asyncio.to_thread(code_digest, target.context_dir) if target.context_dir else None
+    facts = known(fact_pb2.FACT_SOURCE_DERIVED, probe_digest=probe_digest(), context_digest=code)
     if target.contenox is None:
         return facts
-    version = await read_version(target.contenox)
-    if version != (tried_as := generation_of(version, backend).version):
-        cell.notes.append(f"ctxcert has not been run against contenox {version}; it is driven as {tried_as} is.")
-    cell.result_class = cell_pb2.RESULT_CLASS_CONTENOX_PRODUCT_PATH
-    facts |= known(fact_pb2.FACT_SOURCE_BACKEND, contenox_version=version)
+    # Asked each time: the program may be a wrapper, which stays the same when contenox is upgraded.
+    facts |= known(fact_pb2.FACT_SOURCE_BACKEND, contenox_version=await read_version(target.contenox))
     return facts | known(fact_pb2.FACT_SOURCE_DERIVED, chain_digest=Chain(target.chain).digest)
 
 
@@ -119,7 +109,7 @@ def _offload(cell: Cell, facts: Facts, description: Description) -> str | None:
     return "partial" if short or description.keeps_part_on_cpu else None
 
 
-def _add_declared(cell: Cell, facts: Facts, declared: Facts) -> None:
+def _add_declared(cell: Cell, facts: Facts, declared: Facts, hardware: Facts) -> None:
     """The operator fills gaps and cannot overrule a reading, with two exceptions.
 
     `device_kind` names the device that the model is meant to be on; if it is elsewhere, that is a fallback.
@@ -127,8 +117,8 @@ def _add_declared(cell: Cell, facts: Facts, declared: Facts) -> None:
     """
     meant, found = text_of(declared, "device_kind"), text_of(facts, "device_kind")
     if meant and found and meant != found and meant != "cpu":
-        for name in ("device_kind", *_HARDWARE_FACTS):
-            facts.pop(name, None)
+        for name in hardware:
+            del facts[name]
         if meant == "appliance":
             del cell.devices[:]
     for name, fact in declared.items():

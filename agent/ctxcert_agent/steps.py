@@ -14,7 +14,7 @@ from ctxcert_agent.backends.base import Backend
 from ctxcert_agent.callers.base import Caller
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.hardware.readings import Monitor
-from ctxcert_agent.turns import Turn, take_turn
+from ctxcert_agent.turns import Answer, take_turn
 from ctxcert_agent.workload import probes
 from ctxcert_agent.workload.prompts import Document, Prompts, Text, new_nonce
 from ctxcert_agent.workload.ruler import stable_context
@@ -82,15 +82,16 @@ class Steps:
             self._renew_nonce()
             await self._open(self._prompts.timed)
             self._suffix = self._prompts.suffix()
-            turn = await self._turn(pb.Sample(kind=pb.TURN_KIND_COLD), self._suffix, self._run.cold_cutoff)
-            if turn.sample.ending == pb.ENDING_CANCELLED:
+            sample = pb.Sample(kind=pb.TURN_KIND_COLD)
+            await self._timed(sample, self._suffix, self._run.cold_cutoff)
+            if sample.ending == pb.ENDING_CANCELLED:
                 self._renew_nonce()  # so that the priming turn shows what a whole prefill costs
 
     async def _warm(self, step: Step) -> None:
         for _ in range(step.count):
             await self._prime(self._prompts.timed)
             self._suffix = self._prompts.suffix()
-            await self._turn(pb.Sample(kind=pb.TURN_KIND_WARM), self._suffix, self._run.warm_cutoff)
+            await self._timed(pb.Sample(kind=pb.TURN_KIND_WARM), self._suffix, self._run.warm_cutoff)
 
     async def _new_session(self, step: Step) -> None:
         await self._prime(self._prompts.timed)
@@ -109,10 +110,9 @@ class Steps:
                 left = prompts.prompt_tokens - prompts.frame_tokens - prompts.history.tokens - past
                 suffix = prompts.suffix(left if position == turns else 0)
                 sample = pb.Sample(kind=pb.TURN_KIND_HISTORY, history_turn=position)
-                turn = await self._turn(sample, suffix, self._run.warm_cutoff, past)
-                if turn.sample.ending == pb.ENDING_CANCELLED:
+                answer = (await self._timed(sample, suffix, self._run.warm_cutoff, past)).tokens
+                if sample.ending == pb.ENDING_CANCELLED:
                     break
-                answer = turn.answer_tokens
                 if position > 1 and thought(sample) and sample.prompt_tokens:
                     # Templates differ in whether they keep past reasoning, so go by what this one did.
                     past += sample.prompt_tokens - sample.sent_tokens
@@ -178,20 +178,20 @@ class Steps:
 
     async def _untimed(self, sample: pb.Sample, text: Text, limit_ms: float | None = None) -> pb.Sample:
         limit_ms = limit_ms or self._run.untimed_limit_ms
-        await self._turn(sample, text, Budget(first_output_ms=limit_ms, turn_ms=limit_ms), wait_after_cancel=False)
+        await self._turn(sample, text, Budget(first_output_ms=limit_ms, turn_ms=limit_ms))
         if sample.ending == pb.ENDING_CANCELLED:
             what = label(pb.TurnKind, sample.kind)
             raise Failure(pb.ERROR_KIND_TIMEOUT, f"a {what} turn got no answer within {format_ms(limit_ms)}")
         return sample
 
-    async def _turn(
-        self,
-        sample: pb.Sample,
-        text: Text,
-        cutoff: Budget,
-        past_tokens: int = 0,
-        wait_after_cancel: bool = True,
-    ) -> Turn:
+    async def _timed(self, sample: pb.Sample, text: Text, cutoff: Budget, past_tokens: int = 0) -> Answer:
+        answer = await self._turn(sample, text, cutoff, past_tokens)
+        if sample.ending == pb.ENDING_CANCELLED:
+            await self._close()
+            await wait_until_idle(self._backend, self._run.untimed_limit_ms)  # it stops only between batches
+        return answer
+
+    async def _turn(self, sample: pb.Sample, text: Text, cutoff: Budget, past_tokens: int = 0) -> Answer:
         assert self._body
         prompts, run = self._prompts, self._run
         sample.MergeFrom(
@@ -213,13 +213,10 @@ class Steps:
         if not past_tokens:
             await self._caller.forget()
         await wait_until_idle(self._backend, busy_limit_ms(run))
-        turn = await take_turn(self._caller, self._backend, self._monitor, sample, text.text, cutoff)
-        if sample.HasField("probe") and (number := probes.number_in(turn.answer)):
+        answer = await take_turn(self._caller, self._backend, self._monitor, sample, text.text, cutoff)
+        if sample.HasField("probe") and (number := probes.number_in(answer.text)):
             sample.probe.answered = number
         self._emit(sample)
         if sample.ending == pb.ENDING_ERROR:
             raise Failure(sample.error.kind, sample.error.message)
-        if sample.ending == pb.ENDING_CANCELLED and wait_after_cancel:
-            await self._close()
-            await wait_until_idle(self._backend, run.untimed_limit_ms)  # it stops only between batches
-        return turn
+        return answer

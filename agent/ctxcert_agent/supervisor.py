@@ -8,12 +8,9 @@ import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import Awaitable, Callable, Sequence
 
-from google.protobuf import json_format
-
-from ctxcert.v1.agent_service_pb2 import AgentMessage
 from ctxcert.v1.run_pb2 import RunEnd
 from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP, Error, Sample
-from ctxcert_agent.assignment import Assignment
+from ctxcert_agent.assignment import Assignment, from_line
 
 OnSample = Callable[[Sample], Awaitable[None]]
 _GRACE_S = 10
@@ -35,7 +32,7 @@ async def supervise(assignment: Assignment, on_sample: OnSample, stop: asyncio.E
         async for line in worker.stdout:
             if not line.endswith(b"\n"):
                 break
-            message = json_format.Parse(line, AgentMessage())
+            message = from_line(line)
             if message.HasField("run_end"):
                 return message.run_end
             await on_sample(message.sample)

@@ -6,11 +6,9 @@ Bytes are forwarded first and decoded only after the turn, so decoding costs the
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Protocol, Self, cast
 
-from ctxcert.v1.sample_pb2 import ERROR_KIND_UNREACHABLE
-from ctxcert_agent.failure import Failure
+from ctxcert_agent.endpoint import Endpoint, unreachable
 from ctxcert_agent.reply import Reply
 
 
@@ -23,13 +21,6 @@ class Decoder(Protocol):
 
     def take(self) -> list[Reply]:
         """The exchanges since the last call, finished or not."""
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    host: str
-    port: int
-    tls: bool = False
 
 
 Feed = Callable[[float, bytes], None]
@@ -113,12 +104,9 @@ class Tap:
             server.peer, client.peer = client.transport, server.transport
             client.transport.resume_reading()
 
-        host, port = self._upstream.host, self._upstream.port
         try:
-            await asyncio.get_running_loop().create_connection(
-                lambda: _End(decoder.from_server, self._backlog, join), host, port, ssl=self._upstream.tls or None
-            )
+            await self._upstream.connect(lambda: _End(decoder.from_server, self._backlog, join))
         except OSError as error:
-            failure = Failure(ERROR_KIND_UNREACHABLE, f"cannot connect to {host}:{port}: {error}")
+            failure = unreachable(f"{self._upstream.host}:{self._upstream.port}", error)
             self._refusals.append(Reply(time.monotonic(), failure=failure))
             client.transport.close()

@@ -16,17 +16,16 @@ from ctxcert_agent.reply import Output, Reply, answer_of, ms_per_token, with_thi
 
 
 @dataclass(frozen=True)
-class Turn:
-    sample: pb.Sample
-    answer: str
-    answer_tokens: int  # what the answer adds to the next prompt: templates drop the reasoning
+class Answer:
+    text: str
+    tokens: int  # what it adds to the next prompt: templates drop the reasoning
 
 
 async def take_turn(
-    caller: Caller, backend: Backend, monitor: Monitor, planned: pb.Sample, text: str, cutoff: Budget
-) -> Turn:
-    """`planned` says what the turn is, and comes back filled in."""
-    sample, seen, failure = planned, list[Output](), None
+    caller: Caller, backend: Backend, monitor: Monitor, sample: pb.Sample, text: str, cutoff: Budget
+) -> Answer:
+    """`sample` says what the turn is, and comes back filled in."""
+    seen, failure = list[Output](), None
     caller.exchanges()  # whatever start-up asked of the backend is no part of this turn
     was_loaded, planned_load_ms = await backend.is_loaded(), measured(sample, "load_ms")
     monitor.begin()
@@ -71,7 +70,7 @@ async def take_turn(
         sample.ending = pb.ENDING_CANCELLED
     if not failure:
         await _add_aftermath(sample, backend)
-    return Turn(sample, answer, _answer_tokens(sample, reply))
+    return Answer(answer, _answer_tokens(sample, reply))
 
 
 def _reply_to_this_turn(exchanges: list[Reply], nonce: str) -> Reply | None:

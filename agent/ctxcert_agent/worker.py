@@ -13,15 +13,13 @@ import signal
 import sys
 from collections.abc import Callable
 
-from google.protobuf import json_format
-
 from ctxcert.errors import ConfigError
 from ctxcert.facts import text_of
 from ctxcert.tiers import RESERVE_TOKENS
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.agent_service_pb2 import AgentMessage
 from ctxcert.v1.run_pb2 import RunEnd
-from ctxcert_agent.assignment import Assignment
+from ctxcert_agent.assignment import Assignment, to_line
 from ctxcert_agent.backends.registry import connect
 from ctxcert_agent.cache import Cache
 from ctxcert_agent.callers.chain import Chain
@@ -48,7 +46,7 @@ async def measure(assignment: Assignment, chain: Chain, own_code: str, emit: Cal
             window = run.tier_tokens  # only contenox's reserve is allowed for; any other shortfall has to show
         ruler = Ruler(backend, Cache(assignment.cache_dir / f"counts-{cell.id}.jsonl"), run.untimed_limit_ms)
         version = text_of(cell.facts, "contenox_version")
-        async with callers_for(backend, version, chain, assignment.scratch, ruler.tokens) as callers:
+        async with callers_for(backend, version, chain, assignment.scratch, ruler) as callers:
             if run.short_context:
                 window = min(window, _SHORT_PROMPT_TOKENS + callers.added_tokens + run.workload.output_tokens)
             prompts = Prompts(
@@ -112,7 +110,7 @@ async def _serve() -> None:
 
 def _send(message: AgentMessage) -> None:
     with contextlib.suppress(BrokenPipeError):  # the agent is gone, and stdin says so next
-        os.write(sys.stdout.fileno(), json_format.MessageToJson(message, indent=None).encode() + b"\n")
+        os.write(sys.stdout.fileno(), to_line(message))
 
 
 if __name__ == "__main__":

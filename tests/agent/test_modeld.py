@@ -8,13 +8,15 @@ import pytest
 from ctxcert.facts import number_of, text_of
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert_agent.backends.modeld import facts, manifest
-from ctxcert_agent.backends.modeld.client import Client, locate
+from ctxcert_agent.backends.modeld.client import Client
+from ctxcert_agent.backends.modeld.lease import locate
 from ctxcert_agent.backends.modeld.wire import ModeldDecoder
 from ctxcert_agent.backends.registry import connect, server_root
 from ctxcert_agent.config import Target
+from ctxcert_agent.endpoint import Endpoint
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.reply import answer_of
-from ctxcert_agent.tap import Endpoint, Tap
+from ctxcert_agent.tap import Tap
 from tests.support.command import DECLARED
 from tests.support.modeld import RECORDINGS, Replay, recording
 

@@ -8,6 +8,7 @@ from ctxcert_agent.callers.generations import V0, V1, generation_of
 from ctxcert_agent.privacy import without_key, without_quotes
 from ctxcert_agent.workload.own_code import read_code
 from ctxcert_agent.workload.probes import number_in
+from ctxcert_agent.workload.ruler import Ruler
 from tests.support.command import WITH_QUALITY
 
 SECRET_CODE = "def trade_secret_algorithm(customers):\n    return {{'rate': customers * 1999}}\n\n"
@@ -29,10 +30,14 @@ async def test_an_own_chain_gets_the_stable_context_and_loses_its_tools_and_othe
         write_chain(tmp_path / "c.json", route, answering("Be brief.", tools=["*"]), answering("Be long. " * 9))
     )
 
-    async def characters(text):
-        return len(text)
+    class Characters(Ruler):
+        def __init__(self):
+            pass
 
-    longest = await chain.level(characters)
+        async def tokens(self, text):
+            return len(text)
+
+    longest = await chain.level(Characters())
     routing, brief, long = chain.carrying("# 123\n\ncode# end", "m", 32)["tasks"]
 
     assert (routing["system_instruction"], "models" in routing["execute_config"]) == ("Classify.", False)

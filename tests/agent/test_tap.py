@@ -4,7 +4,8 @@ import random
 import pytest
 
 from ctxcert.v1.sample_pb2 import ERROR_KIND_UNREACHABLE
-from ctxcert_agent.tap import Endpoint, Tap
+from ctxcert_agent.endpoint import Endpoint
+from ctxcert_agent.tap import Tap
 
 
 class Keeper:

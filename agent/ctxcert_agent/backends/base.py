@@ -13,10 +13,11 @@ from ctxcert.v1.cell_pb2 import Capacity
 from ctxcert.v1.hardware_pb2 import ModelShape
 from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP, Sample
 from ctxcert_agent.config import Target
+from ctxcert_agent.endpoint import Endpoint
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.local_process import LocalProcess
 from ctxcert_agent.reply import Message, OnOutput, Reply
-from ctxcert_agent.tap import Decoder, Endpoint
+from ctxcert_agent.tap import Decoder
 
 
 @dataclass
@@ -90,8 +91,7 @@ class Backend(ABC):
     @abstractmethod
     def route(self, tap_address: str) -> Route: ...
 
-    @abstractmethod
-    async def close(self) -> None:
+    async def close(self) -> None:  # noqa: B027
         """Leave the backend as it was found."""
 
     async def count(self, messages: Sequence[Message]) -> int | None:

@@ -2,7 +2,6 @@
 
 import copy
 import json
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +9,12 @@ from ctxcert.errors import ConfigError
 from ctxcert.facts import digest
 from ctxcert.text_files import read_text
 from ctxcert_agent.backends.loose_json import dig
+from ctxcert_agent.workload.ruler import PAD, Ruler
 
 OUR_CHAIN = Path(__file__).with_name("stable-context-chain.json")
 _ANSWERING = "chat_completion"
 # A `tools` task acts by itself, whatever the model says. A measurement must not act.
 _HARMLESS = (_ANSWERING, "route", "execute_tool_calls", "noop", "raise_error")
-_PAD = "# todo\n"
 
 
 class Chain:
@@ -29,13 +28,13 @@ class Chain:
     def text(self) -> str:
         return "\n".join(task.get("system_instruction", "") for task in self._chain["tasks"])
 
-    async def level(self, tokens: Callable[[str], Awaitable[int]]) -> int:
+    async def level(self, ruler: Ruler) -> int:
         """Pad the instructions to one length, so that every route fills the tier. Gives that length."""
         tasks = self._answering(self._chain)
-        sizes = [await tokens(_spaced(task.get("system_instruction", ""))) for task in tasks]
-        pad_tokens = await tokens(_PAD * 8) / 8 if len(set(sizes)) > 1 else 1
+        sizes = [await ruler.tokens(_spaced(task.get("system_instruction", ""))) for task in tasks]
+        pad_tokens = await ruler.pad_tokens() if len(set(sizes)) > 1 else 1
         for task, size in zip(tasks, sizes, strict=True):
-            padding = _PAD * int((max(sizes) - size) / pad_tokens)
+            padding = PAD * int((max(sizes) - size) / pad_tokens)
             task["system_instruction"] = _spaced(task.get("system_instruction", "")) + padding
         return max(sizes)
 

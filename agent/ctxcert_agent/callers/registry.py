@@ -1,7 +1,7 @@
 """The callers of a target's route."""
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from ctxcert_agent.callers.one_shot import OneShot
 from ctxcert_agent.callers.raw import Raw
 from ctxcert_agent.privacy import api_key
 from ctxcert_agent.tap import Tap
+from ctxcert_agent.workload.ruler import Ruler
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Callers:
 
 @contextlib.asynccontextmanager
 async def callers_for(
-    backend: Backend, version: str | None, chain: Chain, scratch: Path, tokens: Callable[[str], Awaitable[int]]
+    backend: Backend, version: str | None, chain: Chain, scratch: Path, ruler: Ruler
 ) -> AsyncIterator[Callers]:
     program = backend.target.contenox
     async with contextlib.AsyncExitStack() as stack:
@@ -36,7 +37,7 @@ async def callers_for(
             tap = await stack.enter_async_context(Tap(backend.endpoint, backend.new_decoder))
             contenox = Contenox(program, generation, scratch, backend.route(tap.address), backend.model, chain)
             await contenox.set_up(api_key(backend.target))
-            added = await chain.level(tokens) + await tokens(generation.appends)
+            added = await chain.level(ruler) + await ruler.tokens(generation.appends)
             callers = Callers([Acp(contenox, tap), OneShot(contenox, tap)], added)
         for caller in callers.all:
             stack.push_async_callback(caller.close)

@@ -15,7 +15,7 @@ from ctxcert_agent.backends.registry import BACKENDS, connect
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.fleet.settings import Settings, Source
 from ctxcert_agent.hardware.readings import Monitor
-from ctxcert_agent.inventory import Found, find_cell
+from ctxcert_agent.inventory import Found, find_cell, route_facts
 
 log = structlog.get_logger()
 
@@ -82,9 +82,12 @@ class Watch:
         wanted = [model for model in models if self.source.wants(model)]
         if not wanted:
             raise ConfigError(f"none of its {len(models)} models is included and not excluded")
+        route = None
         for model in wanted:
+            target = replace(self.source.target, backend=kind, model=model)
             try:
-                one = await find_cell(replace(self.source.target, backend=kind, model=model), self.settings.cache_dir)
+                route = route or await route_facts(target)
+                one = await find_cell(target, self.settings.cache_dir, route)
                 check = await _look_at(one)
             except (Failure, ConfigError) as error:
                 problem = as_error(error)

@@ -9,6 +9,7 @@ from ctxcert.errors import ConfigError
 from ctxcert.facts import Facts, known
 from ctxcert.v1.fact_pb2 import FACT_SOURCE_MODEL_FILE
 from ctxcert.v1.hardware_pb2 import ModelShape
+from ctxcert_agent.cache import unless_unchanged
 from ctxcert_agent.model import gguf, huggingface
 from ctxcert_agent.model.shape import shape_from_gguf_metadata, shape_from_tensors, whole
 
@@ -29,7 +30,7 @@ def read_model(path: Path) -> ModelFile:
             path = _model_in(path)
         if not path.is_file():  # opening a pipe would wait for ever
             raise ConfigError(f"{path} is not a regular file" if path.exists() else f"{path} does not exist")
-        return _read_huggingface(path) if path.suffix == ".json" else _read_gguf(path)
+        return _read_huggingface(path) if path.suffix == ".json" else _read_gguf_once(path)
     except OSError as error:
         raise ConfigError(f"cannot read {error.filename or path}: {error.strerror}") from None
 
@@ -81,6 +82,10 @@ def _read_gguf(path: Path) -> ModelFile:
     quantization = gguf.FILE_TYPES.get(file_type) if isinstance(file_type, int) else None
     facts = _facts(metadata, quantization or _main_type(tensors))
     return ModelFile(facts, shape_from_tensors(metadata, tensors), files)
+
+
+# An agent looks at every model every minute, and stepping over a vocabulary takes tens of milliseconds.
+_read_gguf_once = unless_unchanged(_read_gguf, _shard_paths)
 
 
 def _read_huggingface(path: Path) -> ModelFile:

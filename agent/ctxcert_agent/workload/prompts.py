@@ -11,11 +11,10 @@ from ctxcert.v1.policy_pb2 import Workload
 from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP, PROBE_KIND_TWO_STEP
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.workload import code, probes
-from ctxcert_agent.workload.ruler import NONCE_DIGITS, Ruler, is_clean_break
+from ctxcert_agent.workload.ruler import NONCE_DIGITS, PAD, Ruler, is_clean_break
 
 # No backend can be told to ignore the end of an answer through contenox, so the task has to run long.
 _TASK = "Explain every function above in detail, one paragraph each."
-_PAD = "# todo\n"
 _SUFFIXES = 4
 _CLOSE_ENOUGH_TOKENS = 10
 PRIMING = "Reply with the word OK only."
@@ -81,7 +80,7 @@ class Prompts:
         layouts = {index: await self._document(index, room) for index in sorted(documents | {0})}
         if not timed:
             return
-        self._pad_tokens = await ruler.tokens(_PAD * 8) / 8
+        self._pad_tokens = await ruler.pad_tokens()
         self.turn_frame_tokens = await ruler.turn_frame()
         self._suffixes = itertools.cycle([await self._suffix(index) for index in range(_SUFFIXES)])
         exchange = workload.suffix_tokens + workload.output_tokens + self.turn_frame_tokens
@@ -94,7 +93,7 @@ class Prompts:
         base = next(self._suffixes)
         wanted = max(at_least_tokens, self._workload.suffix_tokens)
         pads = max(0, int((wanted - base.tokens) / self._pad_tokens))
-        return Text(_suffix_text(new_nonce(6), base.text + _PAD * pads), base.tokens + round(pads * self._pad_tokens))
+        return Text(_suffix_text(new_nonce(6), base.text + PAD * pads), base.tokens + round(pads * self._pad_tokens))
 
     async def _suffix(self, index: int) -> Text:
         lines = Lines(code.functions(f"{self._workload.seed} suffix {index}"))

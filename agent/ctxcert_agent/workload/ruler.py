@@ -12,6 +12,7 @@ from ctxcert_agent.failure import Failure
 from ctxcert_agent.reply import Message
 
 NONCE_DIGITS = 12
+PAD = "# todo\n"
 _PIECE_CHARS = 800  # about 300 tokens, so that a piece fits the smallest window
 _GUESSED_CHARS_PER_TOKEN = 2.8  # on the dense side for code: a guess should not overflow
 
@@ -47,6 +48,10 @@ class Ruler:
         """What the template adds for each further exchange."""
         more = (Message(role="assistant", content="?"), Message(role="user", content="?"))
         return await self._count("", more) - await self._count("") - 2
+
+    async def pad_tokens(self) -> float:
+        """What one PAD costs among others."""
+        return await self.tokens(PAD * 8) / 8
 
     async def tokens(self, text: str) -> int:
         empty = await self._count("")

@@ -12,13 +12,13 @@ from ctxcert_agent.backends.base import Backend, Description, Route
 from ctxcert_agent.backends.loose_json import dig, list_at, number_at, text_at
 from ctxcert_agent.backends.modeld import facts, manifest
 from ctxcert_agent.backends.modeld.calls import Call, SessionReply, outputs_of, read_turns
-from ctxcert_agent.backends.modeld.client import Client, usual_lease
-from ctxcert_agent.backends.modeld.wire import ModeldDecoder
+from ctxcert_agent.backends.modeld.lease import usual_lease
 from ctxcert_agent.config import Target
+from ctxcert_agent.endpoint import Endpoint
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.local_process import find_listener
 from ctxcert_agent.reply import Message, OnOutput, Reply
-from ctxcert_agent.tap import Decoder, Endpoint
+from ctxcert_agent.tap import Decoder
 
 _WORKING = ("Busy", "Loading", "Switching", "Unloading")
 _SMALL_WINDOW = 257  # that nobody else asks for, and that leaves room for every layer
@@ -29,6 +29,8 @@ class Modeld(Backend):
     has_one_slot = True
 
     def __init__(self, target: Target) -> None:
+        from ctxcert_agent.backends.modeld.client import Client  # so that other backends do not pay for grpclib
+
         super().__init__(target)
         self._client = Client(target.url)
         self._handle: str | None = None
@@ -64,6 +66,8 @@ class Modeld(Backend):
         return description
 
     def new_decoder(self) -> Decoder:
+        from ctxcert_agent.backends.modeld.wire import ModeldDecoder
+
         return ModeldDecoder()
 
     def route(self, tap_address: str) -> Route:

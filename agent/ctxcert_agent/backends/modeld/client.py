@@ -1,15 +1,11 @@
-"""Finding modeld and calling it. grpcio cannot, because the server picks its codec by content type."""
+"""Calling modeld. grpcio cannot, because the server picks its codec by content type."""
 
 import asyncio
 import json
-import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
-from pathlib import Path
+from datetime import UTC, datetime
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 from grpclib.client import Channel
 from grpclib.const import Cardinality
@@ -19,41 +15,11 @@ from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert_agent.backends.loose_json import parse, text_at
 from ctxcert_agent.backends.modeld.calls import SERVICE, Call, failure_of
+from ctxcert_agent.backends.modeld.lease import Address, locate
+from ctxcert_agent.endpoint import unreachable
 from ctxcert_agent.failure import Failure
-from ctxcert_agent.tap import Endpoint
 
 ANSWER_LIMIT_S = 15
-
-
-def usual_lease() -> Path:
-    return Path(os.environ.get("CONTENOX_DATA_ROOT") or Path.home() / ".contenox").absolute() / "modeld.lease"
-
-
-@dataclass(frozen=True)
-class Address:
-    endpoint: Endpoint
-    instance: str | None = None  # the one that the lease promises
-
-
-def locate(url: str, now: datetime) -> Address:
-    """From `file:///path/to/modeld.lease`, or from a host and port."""
-    parts = urlsplit(url)
-    if parts.scheme != "file":
-        return Address(Endpoint(parts.hostname or "", parts.port or 80))
-    path = Path(unquote(parts.path))
-    try:
-        lease = json.loads(path.read_bytes())
-        expiry = datetime.fromisoformat(lease["renewed_at"]) + timedelta(microseconds=lease["ttl"] / 1000)
-        host, _, port = lease["meta"]["endpoint"].rpartition(":")
-        address = Address(Endpoint(host.strip("[]") or "127.0.0.1", int(port)), lease["instance_id"])
-        expired = expiry < now
-    except OSError as error:
-        raise Failure(pb.ERROR_KIND_UNREACHABLE, f"cannot read modeld's lease {path}: {error.strerror}") from None
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
-        raise Failure(pb.ERROR_KIND_PROTOCOL, f"{path} is not a modeld lease") from None
-    if expired:
-        raise Failure(pb.ERROR_KIND_UNREACHABLE, f"modeld's lease {path} ran out at {expiry:%F %T}; start modeld")
-    return address
 
 
 class _JsonCodec(CodecBase):
@@ -121,8 +87,7 @@ class Client:
         except (StreamTerminatedError, ProtocolError):
             call.error = "the connection closed in mid-call"
         except OSError as error:
-            cause = "connection refused" if isinstance(error, ConnectionRefusedError) else error
-            raise Failure(pb.ERROR_KIND_UNREACHABLE, f"cannot connect to {self._url}: {cause}") from None
+            raise unreachable(self._url, error) from None
         call.ended = time.monotonic()
         return call
 

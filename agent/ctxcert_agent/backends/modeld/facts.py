@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,13 @@ from ctxcert.v1.sample_pb2 import Placement
 from ctxcert_agent.backends.base import Description
 from ctxcert_agent.backends.loose_json import number_at, parse, text_at
 from ctxcert_agent.backends.settings import settings_of
+from ctxcert_agent.cache import file_digest, unless_unchanged
 from ctxcert_agent.callers.child import output_of
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.local_process import LocalProcess
 
 _ON_ACCELERATOR = {"gpu": True, "igpu": True, "accel": True, "system": False, "cpu": False}
+_digest_once = unless_unchanged(file_digest, lambda path: [path])
 
 
 def hot_window(info: Any) -> int | None:
@@ -90,6 +91,6 @@ async def _version(process: LocalProcess, engine: str, info: Any) -> str | None:
 
 def _program_digest(pid: int) -> str | None:
     """Unlike a version that the operator declares, this changes with an upgrade."""
-    with contextlib.suppress(OSError), Path(f"/proc/{pid}/exe").open("rb") as program:
-        return "sha256:" + hashlib.file_digest(program, "sha256").hexdigest()
+    with contextlib.suppress(OSError):
+        return "sha256:" + _digest_once(Path(f"/proc/{pid}/exe"))
     return None

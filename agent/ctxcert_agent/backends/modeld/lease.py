@@ -1,0 +1,43 @@
+"""Finding modeld, by its lease or by an address."""
+
+import json
+import os
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from ctxcert.v1 import sample_pb2 as pb
+from ctxcert_agent.endpoint import Endpoint
+from ctxcert_agent.failure import Failure
+
+
+def usual_lease() -> Path:
+    return Path(os.environ.get("CONTENOX_DATA_ROOT") or Path.home() / ".contenox").absolute() / "modeld.lease"
+
+
+@dataclass(frozen=True)
+class Address:
+    endpoint: Endpoint
+    instance: str | None = None  # the one that the lease promises
+
+
+def locate(url: str, now: datetime) -> Address:
+    """From `file:///path/to/modeld.lease`, or from a host and port."""
+    parts = urlsplit(url)
+    if parts.scheme != "file":
+        return Address(Endpoint(parts.hostname or "", parts.port or 80))
+    path = Path(unquote(parts.path))
+    try:
+        lease = json.loads(path.read_bytes())
+        expiry = datetime.fromisoformat(lease["renewed_at"]) + timedelta(microseconds=lease["ttl"] / 1000)
+        host, _, port = lease["meta"]["endpoint"].rpartition(":")
+        address = Address(Endpoint(host.strip("[]") or "127.0.0.1", int(port)), lease["instance_id"])
+        expired = expiry < now
+    except OSError as error:
+        raise Failure(pb.ERROR_KIND_UNREACHABLE, f"cannot read modeld's lease {path}: {error.strerror}") from None
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+        raise Failure(pb.ERROR_KIND_PROTOCOL, f"{path} is not a modeld lease") from None
+    if expired:
+        raise Failure(pb.ERROR_KIND_UNREACHABLE, f"modeld's lease {path} ran out at {expiry:%F %T}; start modeld")
+    return address
