@@ -22,6 +22,8 @@ class Turn:
     number: int  # among the server's chat requests
     prompt: list = field(default_factory=list)
     reused: int = 0
+    received_at: float = 0  # by time.monotonic, once the request had been read
+    first_output_at: float = 0
 
     @property
     def is_timed(self):
@@ -42,6 +44,7 @@ class Script:
     cache: str = "last"  # off, last, every (prefix ever seen), no_history, or stale (keyed on the first line)
     usage: str = "full"  # full, no_details or none
     prefill_ms_per_token: float = 0
+    after_role_ms: float = 0  # between the opening frame, which has no text, and the first token
     decode_ms: float = 1
     stop_after: int | None = None
     thinks_for: int = 0  # tokens
@@ -113,7 +116,9 @@ class Handler(BaseHTTPRequestHandler):
         self.route(None)
 
     def do_POST(self):
-        self.route(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.received_at = time.monotonic()
+        self.route(json.loads(body))
 
     def route(self, body):
         script = self.server.script
@@ -179,7 +184,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"done": True, "done_reason": "load" if server.loaded else "unload"})
         server.loaded = True
         cap = body["options"]["num_predict"] if native else body["max_tokens"]
-        turn = Turn(body["messages"], cap, len(server.turns))
+        turn = Turn(body["messages"], cap, len(server.turns), received_at=self.received_at)
         server.turns.append(turn)
         turn.prompt = server.tokenize(server.render(turn.messages))
         system = turn.messages[0]["content"]
@@ -212,20 +217,24 @@ class Handler(BaseHTTPRequestHandler):
     def stream(self, turn, pieces, reason, fault, native):
         script = self.server.script
         self.send_response(200)
+        self.send_header("Content-Type", "application/x-ndjson" if native else "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
 
         def send(event):
-            text = event if isinstance(event, str) else json.dumps(event)
+            kind = {"object": "chat.completion.chunk"} if "choices" in event else {}
+            text = event if isinstance(event, str) else json.dumps(kind | event)
             data = (f"{text}\n" if native else f"data: {text}\n\n").encode()
             self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
 
         if not native:
             send({"choices": [{"delta": {"role": "assistant", "content": None}}], "usage": None})
+        time.sleep(script.after_role_ms / 1000)
         for index, (kind, text) in enumerate(pieces):
             if index == 3 and fault in ("error", "close", "die"):
                 return self.fault(fault, send)
             delta = {"reasoning_content" if kind == "thinking" else kind: text}
+            turn.first_output_at = turn.first_output_at or time.monotonic()
             send({"message": {kind: text}, "done": False} if native else {"choices": [{"delta": delta}], "usage": None})
             time.sleep(script.decode_ms / 1000)
         if native:

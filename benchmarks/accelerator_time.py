@@ -1,0 +1,114 @@
+"""Accelerator time to a `full` verdict, against the fixed and the frugal sweep. Run from the checkout's root.
+
+Time is simulated. The ladder pays for everything that it makes the backend do.
+"""
+
+import argparse
+import itertools
+import random
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from benchmarks import sweeps
+from benchmarks.curves import MACHINES, Machine
+from benchmarks.simulated import Accelerator, worker_on
+from ctxcert.units import format_tokens
+from ctxcert.v1 import sample_pb2 as pb
+from ctxcert.v1.policy_pb2 import LEVEL_FULL, Profile
+from ctxcert_aggregator.judge.evidence import Evidence, PastRun
+from ctxcert_aggregator.judge.ladder import CLIMBS, KIND_OF, climb_ladder
+from ctxcert_aggregator.judge.plan import next_run, still_wanted
+from ctxcert_aggregator.judge.policy import built_in_profiles
+from ctxcert_aggregator.judge.turns import limits, score_turns
+
+RECALL = 0.95
+_CLEAR = 0.05  # of a budget; history turns are a little slower than the warm turns that the sweeps take
+
+
+@dataclass(frozen=True)
+class Outcome:
+    busy_s: float
+    verdict: tuple[int, ...]  # cold and warm
+    evidence: Evidence
+
+    @property
+    def claim_s(self) -> float:
+        """What the turns that the claims rest on took: no order of work can save these."""
+        cold, warm = self.verdict
+        kept = self.evidence.at(cold, pb.TURN_KIND_COLD) + self.evidence.at(
+            warm, pb.TURN_KIND_WARM, pb.TURN_KIND_HISTORY
+        )
+        return sum(turn.turn_ms for turn in kept) / 1000
+
+
+def climb(accelerator: Accelerator, profile: Profile) -> Outcome:
+    cell, samples, runs = accelerator.cell, [], []
+
+    def evidence() -> Evidence:
+        return Evidence(cell, profile, LEVEL_FULL, samples, runs)
+
+    def goes_on(sample: pb.Sample) -> bool:
+        samples.append(sample)
+        return sample.kind == pb.TURN_KIND_PROBE or still_wanted(runs[-1].run, climb_ladder(evidence()))
+
+    with worker_on(accelerator) as worker:
+        while run := next_run(now := evidence(), ladder := climb_ladder(now)):
+            run.id = str(len(runs))
+            runs.append(PastRun(run))
+            worker.carry_out(run, goes_on)
+    return Outcome(accelerator.busy_s, tuple(ladder.highest(each, confirmed=True) for each in CLIMBS), now)
+
+
+def sweep(accelerator: Accelerator, profile: Profile, cold_turns: int) -> Outcome:
+    samples: list[pb.Sample] = []
+    with worker_on(accelerator) as worker:
+        for run in sweeps.runs(accelerator.cell, profile, cold_turns):
+            worker.carry_out(run, lambda sample: samples.append(sample) or True)
+    busy_s = sum(sample.turn_ms for sample in samples) / 1000  # the sweeps get their token counts for nothing
+    return Outcome(busy_s, sweeps.verdict(profile, samples), Evidence(accelerator.cell, profile, LEVEL_FULL, samples))
+
+
+def is_clear(profile: Profile, swept: Outcome) -> bool:
+    """Whether no tier's figure is so near its budget that noise would decide it."""
+    for tier, kind in itertools.product(profile.tiers, KIND_OF.values()):
+        for turn in score_turns(swept.evidence, tier, kind)[:1]:
+            worst = max((turn.figures[gate] or 0) / limit for gate, limit in limits(profile, kind).items())
+            if abs(worst - 1) < _CLEAR:
+                return False
+    return True
+
+
+def _tiers(verdict: Sequence[int]) -> str:
+    return "/".join(format_tokens(tier) if tier else "0" for tier in verdict)
+
+
+def compare(machine: Machine, profile: Profile, as_modeld: bool, seeds: int) -> str:
+    fixed, frugal = (
+        sweep(Accelerator(machine, as_modeld), profile, cold_turns)
+        for cold_turns in (sweeps.FIXED_COLD_TURNS, sweeps.FRUGAL_COLD_TURNS)
+    )
+    ours = [climb(Accelerator(machine, as_modeld, RECALL, random.Random(seed)), profile) for seed in range(seeds)]
+    busy_s, claim_s = statistics.mean(each.busy_s for each in ours), statistics.mean(each.claim_s for each in ours)
+    others = sorted({_tiers(each.verdict) for each in (*ours, frugal)} - {_tiers(fixed.verdict)})
+    verdict = _tiers(fixed.verdict) + "".join(f", but {other}" for other in others)
+    columns = [machine.name, profile.name, verdict + ("" if is_clear(profile, frugal) else " (near)")]
+    ratios = (busy_s / fixed.busy_s, busy_s / frugal.busy_s, claim_s / frugal.busy_s)
+    return f"| {' | '.join([*columns, f'{busy_s / 60:.0f}', *(f'{ratio:.2f}' for ratio in ratios)])} |"
+
+
+def main() -> None:
+    profiles = built_in_profiles()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--profile", choices=list(profiles), action="append")
+    parser.add_argument("--modeld", action="store_true", help="history is computed again, and a token count is a turn")
+    parser.add_argument("--seeds", type=int, default=5, help="ladders to average; they differ in the probes missed")
+    options = parser.parse_args()
+    print("| Machine | Profile | Cold/warm | Minutes | Of fixed | Of frugal | Claim's turns, of frugal |")
+    print("|---" * 7 + "|")
+    for name, machine in itertools.product(options.profile or profiles, MACHINES):
+        print(compare(machine, profiles[name], options.modeld, options.seeds), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,176 @@
+"""The real worker and the real judge, on a backend that follows a machine's curves in simulated time."""
+
+import asyncio
+import contextlib
+import itertools
+import random
+import re
+import selectors
+import tempfile
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from benchmarks.curves import Machine
+from ctxcert.v1 import sample_pb2 as pb
+from ctxcert.v1.cell_pb2 import Cell
+from ctxcert.v1.run_pb2 import Run
+from ctxcert_agent import worker
+from ctxcert_agent.assignment import Assignment
+from ctxcert_agent.callers.chain import Chain
+from ctxcert_agent.callers.raw import Raw
+from ctxcert_agent.callers.registry import Callers
+from ctxcert_agent.config import Target
+from ctxcert_agent.reply import Message, OnOutput, Output, Reply
+from tests.judge.simulator import known_cell
+
+_TOKEN_MARKS = " \n(),:?"  # a token for each: counts then add up, and code has about three characters to a token
+_BATCH_TOKENS = 2048  # a cancelled prefill stops only between batches
+_PIECE_TOKENS = 32  # of output at a time, after the first token
+
+
+@dataclass
+class Accelerator:
+    """One slot with a prefix cache. As modeld, it computes history again, and counts tokens only by taking a turn."""
+
+    machine: Machine
+    as_modeld: bool = False
+    recall: float = 1  # the chance that a probe is answered rightly
+    rng: random.Random = field(default_factory=lambda: random.Random(0))
+    busy_s: float = 0
+    now_s: float = 0
+    name = "simulated"
+    load_ms = None
+    load_limit_ms = 600_000
+    _cached = ""
+
+    @property
+    def counts_for_free(self) -> bool:
+        return not self.as_modeld
+
+    @property
+    def cell(self) -> Cell:
+        machine = self.machine
+        figures = {"memory_bytes": str(machine.memory_bytes), "memory_bandwidth_gb_s": str(machine.bandwidth_gb_s)}
+        cell = known_cell(device_kind="gpu", offload="full", kv_precision="f16", **figures)
+        cell.shape.CopyFrom(machine.shape)
+        return cell
+
+    async def count(self, messages: Sequence[Message]) -> int:
+        if self.as_modeld:
+            await self.raw_turn(messages, 1, lambda _: None)
+        return _tokens(_render(messages))
+
+    async def raw_turn(self, messages: Sequence[Message], output_tokens: int, on_output: OnOutput) -> Reply:
+        reply, prompt = Reply(self.now_s), _render(messages)
+        reusable = _render(messages[:1]) if self.as_modeld else prompt
+        size, reused = _tokens(prompt), _tokens(reusable[: _shared(self._cached, reusable)])
+        self._cached = ""  # should the turn be cancelled
+        for start in range(min(reused, size - 1), size, _BATCH_TOKENS):
+            await self._work(self.machine.prefill.ms(start, min(start + _BATCH_TOKENS, size)))
+        self._cached, prefill_ms = prompt, (self.now_s - reply.sent_at) * 1000
+        words = self._answer(messages, output_tokens)[:output_tokens]
+        cuts = [0, *range(1, len(words), _PIECE_TOKENS), len(words)]
+        for start, end in itertools.pairwise(cuts):
+            await self._work(self.machine.decode.ms(size + start, size + end))
+            reply.outputs.append(Output(self.now_s, "".join(words[start:end])))
+            on_output(reply.outputs[-1])
+        self._cached += "".join(words)
+        reply.report(prompt_tokens=size, reused_tokens=reused, completion_tokens=len(words), prefill_ms=prefill_ms)
+        reply.figures.ending = pb.ENDING_LENGTH if len(words) == output_tokens else pb.ENDING_STOP
+        return reply
+
+    def _answer(self, messages: Sequence[Message], output_tokens: int) -> list[str]:
+        question = messages[-1]["content"]
+        if not (asked := re.search(r"value of (\w+)\?", question)):
+            return [" word"] * (output_tokens if "Explain every" in question else 2)
+        value = asked[1]
+        while not value.isdigit():
+            value = messages[0]["content"].partition(f"\n{value} = ")[2].partition("\n")[0] or "0"
+        return [*(value if self.rng.random() < self.recall else "0000"), "."]
+
+    async def _work(self, ms: float) -> None:
+        self.busy_s += ms / 1000
+        await asyncio.sleep(ms / 1000)
+
+    async def is_loaded(self) -> bool:
+        return True
+
+    async def is_busy(self) -> bool:
+        return False
+
+    async def observe(self) -> pb.Sample:
+        return pb.Sample()
+
+    async def begin(self, *_: object) -> None:
+        pass
+
+    release = settle = begin
+
+
+def _render(messages: Sequence[Message]) -> str:
+    return "".join(f"{message['role']}: \n{message['content']}\n\n" for message in messages) + (
+        "assistant: \n" if messages[-1]["role"] == "user" else ""
+    )
+
+
+def _tokens(text: str) -> int:
+    return sum(map(text.count, _TOKEN_MARKS))
+
+
+def _shared(one: str, other: str) -> int:
+    low, high = 0, min(len(one), len(other))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if one.startswith(other[low:middle], low) else (low, middle - 1)
+    return low
+
+
+class _SkipWaits(selectors.SelectSelector):
+    def __init__(self, accelerator: Accelerator) -> None:
+        super().__init__()
+        self._accelerator = accelerator
+
+    def select(self, timeout: float | None = None) -> list[Any]:
+        self._accelerator.now_s += timeout or 0
+        return []
+
+
+class Worker:
+    def __init__(self, accelerator: Accelerator, loop: asyncio.AbstractEventLoop, folder: Path) -> None:
+        self._accelerator, self._loop, self._folder = accelerator, loop, folder
+
+    def carry_out(self, run: Run, on_sample: Any) -> None:
+        """`on_sample` is given each sample, and says whether to go on."""
+
+        def emit(sample: pb.Sample) -> None:
+            sample.run_id = run.id
+            if not on_sample(sample):
+                task.cancel()
+
+        assignment = Assignment(run, self._accelerator.cell, Target(""), [], self._folder, self._folder)
+        task = self._loop.create_task(worker.measure(assignment, Chain(None), "", emit))
+        with contextlib.suppress(asyncio.CancelledError):
+            self._loop.run_until_complete(task)
+
+
+@contextlib.contextmanager
+def worker_on(accelerator: Accelerator) -> Iterator[Worker]:
+    @contextlib.asynccontextmanager
+    async def connect(_: Target) -> AsyncIterator[Accelerator]:
+        yield accelerator
+
+    @contextlib.asynccontextmanager
+    async def two_callers(backend: Any, *_: object) -> AsyncIterator[Callers]:
+        yield Callers([Raw(backend), Raw(backend)])  # as through contenox, where each takes a new-session turn
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(asyncio.SelectorEventLoop(_SkipWaits(accelerator))) as loop,
+        mock.patch.multiple(time, monotonic=lambda: accelerator.now_s),
+        mock.patch.multiple(worker, connect=connect, callers_for=two_callers),
+    ):
+        yield Worker(accelerator, loop, Path(folder))
