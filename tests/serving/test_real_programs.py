@@ -76,5 +76,5 @@ def test_the_chains_limit_keeps_a_longer_prompt_from_a_wider_server(variable, co
 
     short, long = (run(settings, f"contenox {command.format(chain)} {'abcd' * tokens}") for tokens in (7000, 9000))
 
-    assert (short.returncode, len(backend.turns)) == (0, 1), short.stderr
+    assert [len(turn.messages[-1]["content"]) for turn in backend.turns] == [4 * 7000], short.stderr
     assert (long.returncode, "exceeds context length" in long.stderr) == (1, True), long.stderr[-500:]
