@@ -9,6 +9,7 @@ import click
 
 from ctxcert.errors import CannotMeasure, ConfigError
 from ctxcert.units import format_bytes, format_tokens, parse_tokens
+from ctxcert_aggregator.report.text import printable
 from ctxcert_cli.hardware import catalogue_option
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def fit(
         facts = json.loads(to_json(cell))["facts"]
         click.echo(json.dumps({"facts": facts, "tiers": rows, "notes": notes}, indent=2, sort_keys=True))
     else:
-        click.echo("\n".join([*_heading(cell), "", *_table(rows), "", *notes]))
+        click.echo("\n".join(map(printable, [*_heading(cell), "", *_table(rows), "", *notes])))
 
 
 def _parse_tiers(text: str) -> list[int]:

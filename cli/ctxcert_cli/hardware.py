@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+from ctxcert_aggregator.report.text import printable
+
 catalogue_option = click.option(
     "--catalogue",
     type=click.Path(path_type=Path),
@@ -57,7 +59,7 @@ def hardware(as_json: bool, catalogue: Path | None) -> None:
     for device, label in zip(report.devices, classes, strict=True):
         facts = device.facts
         name = text_of(facts, "accelerator_model") or "unknown device"
-        click.echo(click.style(name, bold=True) + f"  [{text_of(facts, 'id')}]")
+        click.echo(click.style(printable(name), bold=True) + printable(f"  [{text_of(facts, 'id')}]"))
         for key, title in _LABELS.items():
             if key not in facts:
                 click.echo(f"  {title:<13} unknown")
@@ -67,11 +69,11 @@ def hardware(as_json: bool, catalogue: Path | None) -> None:
                 "memory_bytes": format_bytes(fact.number),
                 "memory_bus_bits": f"{fact.number:.0f} bits",
                 "memory_bandwidth_gb_s": f"{fact.number:g} GB/s",
-            }.get(key, fact.text)
+            }.get(key, printable(fact.text))
             source = FactSource.Name(fact.source).removeprefix("FACT_SOURCE_").lower()
             click.echo(f"  {title:<13} {shown:<36} {source}")
         if label:
             click.echo(f"  {'class':<13} {label}")
         click.echo()
     for note in report.notes:
-        click.echo(note)
+        click.echo(printable(note))

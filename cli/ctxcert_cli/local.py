@@ -2,19 +2,22 @@
 
 import asyncio
 import contextlib
+import shlex
 import signal
 import socket
 import sys
 import tempfile
 from collections.abc import Callable
+from datetime import UTC, datetime
 from pathlib import Path
 
 import click
 import grpc
 import structlog
 
-from ctxcert.errors import CannotMeasure
+from ctxcert.errors import CannotMeasure, ConfigError
 from ctxcert.messages import to_json
+from ctxcert.v1.certificate_pb2 import STATUS_VALID
 from ctxcert.v1.control_service_pb2 import CertifyRequest, Progress
 from ctxcert.v1.control_service_pb2_grpc import ControlServiceStub
 from ctxcert.v1.policy_pb2 import LEVEL_FULL, LEVEL_QUICK
@@ -23,6 +26,8 @@ from ctxcert_agent import daemon
 from ctxcert_agent.config import Target
 from ctxcert_agent.discovery import find_backend
 from ctxcert_aggregator import server
+from ctxcert_aggregator.report.text import printable
+from ctxcert_cli import output
 from ctxcert_cli.demo.setup import demo_target
 from ctxcert_cli.progress import Display
 from ctxcert_cli.request import Options, profile_for, target_for
@@ -43,17 +48,40 @@ def certify_here(options: Options) -> int:
         fresh=options.fresh,
     )
     target = target_for(options)
+    if options.report:
+        output.check_writable(options.report)
     with Display(request) as display:
         result = asyncio.run(until_signalled(_certify(options, target, request, display)))
     if isinstance(result, signal.Signals):
         click.echo(f"Stopped. The {display.samples_taken} samples taken are kept in {options.state_dir}.", err=True)
         return 128 + result
+    unwritten = options.report and _write_report(result, options.report, options.state_dir)
     if options.as_json:
         click.echo(to_json(result))
-        click.echo(result.summary, err=True)
+        click.echo(printable(result.summary), err=True)
     else:
         print_record(result)
-    return exit_status(result, options.require or 1)
+    if unwritten:
+        click.echo(printable(f"ctxcert: {unwritten}"), err=True)
+    return exit_status(result, options.require or 1) or (ConfigError.exit_status if unwritten else 0)
+
+
+def _write_report(record: Record, path: Path, state_dir: Path) -> str | None:
+    """Gives what went wrong. That is never allowed to keep the result from being printed."""
+    try:
+        from ctxcert_aggregator.report.finding import Finding
+        from ctxcert_aggregator.report.formats import FORMATS
+        from ctxcert_cli.sources import UNWATCHED
+
+        finding = Finding(record, datetime.now(UTC), STATUS_VALID, caveat=UNWATCHED)
+        output.write(path, FORMATS[output.format_of(path)][0](finding))
+    except Exception as error:
+        again = f"ctxcert report local:{record.sequence} --state-dir {shlex.quote(str(state_dir))} --output FILE"
+        return (
+            f"{error if isinstance(error, ConfigError) else repr(error)}. The record is kept; `{again}` writes it up."
+        )
+    click.echo(printable(f"Wrote {path}."), err=True)
+    return None
 
 
 def exit_status(record: Record, required: int) -> int:

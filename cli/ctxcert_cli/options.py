@@ -1,6 +1,7 @@
 """Option types and defaults that need no heavy imports."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -25,6 +26,11 @@ TOKENS = click.types.FuncParamType(_tokens)
 TOKENS.name = "tier"
 TOKEN_LIST = click.types.FuncParamType(_token_list)
 TOKEN_LIST.name = "tiers"
+
+
+def suggesting(*words: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    """Shell completion for an option that is checked elsewhere."""
+    return lambda _context, _parameter, typed: [word for word in words if word.startswith(typed)]
 
 
 def default_state_dir() -> Path:

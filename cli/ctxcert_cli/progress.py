@@ -12,7 +12,7 @@ from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.control_service_pb2 import CertifyRequest, Progress, Started
 from ctxcert.v1.policy_pb2 import Level
 from ctxcert.v1.run_pb2 import STAGE_CONFIRM, Run
-from ctxcert_cli.tables import printable
+from ctxcert_aggregator.report.text import printable
 
 
 class Display:

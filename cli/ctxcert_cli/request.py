@@ -36,6 +36,7 @@ class Options:
     catalogue: Path | None
     fresh: bool
     state_dir: Path
+    report: Path | None
     as_json: bool
 
 

@@ -1,7 +1,5 @@
 """A record for the terminal: the table of tiers, what failed, and the summary as the last line."""
 
-import re
-
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -11,13 +9,10 @@ from ctxcert.messages import label
 from ctxcert.units import format_ms, format_tokens
 from ctxcert.v1 import record_pb2 as pb
 from ctxcert.v1 import sample_pb2
+from ctxcert_aggregator.report.figures import failed_gates, verdict_words
+from ctxcert_aggregator.report.text import printable
 
 _STYLES = {pb.VERDICT_PASS: "green", pb.VERDICT_FAIL: "red", pb.VERDICT_INCONCLUSIVE: "yellow"}
-
-
-def printable(text: str) -> str:
-    """Names and errors come from other programs, and must not steer the terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text)
 
 
 def print_record(record: pb.Record) -> None:
@@ -67,15 +62,13 @@ def _tier_table(record: pb.Record) -> Table:
                 first[0], "", "", "", "", "", first[1], _verdict(tier.verdict, False, list(tier.failed_gates))
             )
         for name, turns in rows:
-            stops = "stops_cold" if name == "cold" else "stops_warm"
-            failed = [gate.gate for gate in tier.gates if gate.verdict == pb.VERDICT_FAIL and getattr(gate, stops)]
             table.add_row(
                 first[0],
                 name,
                 f"{turns.misses}/{turns.hits + turns.misses}",
                 *map(_p95, (turns.first_output_ms, turns.decode_ms_per_token, turns.turn_ms)),
                 first[1],
-                "" if name == "history" else _verdict(turns.verdict, turns.confirmed, failed),
+                "" if name == "history" else _verdict(turns.verdict, turns.confirmed, failed_gates(tier, name)),
             )
             first = ["", ""]
     return table
@@ -86,12 +79,7 @@ def _p95(spread: pb.Percentiles) -> str:
 
 
 def _verdict(verdict: pb.Verdict.ValueType, confirmed: bool, failed: list[str]) -> Text:
-    words = label(pb.Verdict, verdict).replace("_", " ")
-    if verdict == pb.VERDICT_PASS:
-        words += ", confirmed" if confirmed else ", screened"
-    elif failed:
-        words += ": " + ", ".join(dict.fromkeys(failed))
-    return Text(words, style=_STYLES.get(verdict, "dim"))
+    return Text(printable(verdict_words(verdict, confirmed, failed)), style=_STYLES.get(verdict, "dim"))
 
 
 def _short_context(record: pb.Record) -> str:

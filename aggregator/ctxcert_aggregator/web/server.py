@@ -14,7 +14,7 @@ from ctxcert.network import join_address
 from ctxcert.v1.admin_service_pb2 import Node
 from ctxcert_aggregator.config import AggregatorConfig
 from ctxcert_aggregator.store.core import Store
-from ctxcert_aggregator.web.guard import guard
+from ctxcert_aggregator.web.routes import application
 from ctxcert_aggregator.web.settings import DashboardSettings
 
 log = structlog.get_logger()
@@ -29,7 +29,7 @@ async def run(config: AggregatorConfig, store: Store, nodes: Callable[[], Awaita
         await asyncio.Event().wait()
         return
     with listener:
-        runner = web.AppRunner(web.Application(middlewares=[guard(token)]), access_log=None, shutdown_timeout=0.2)
+        runner = web.AppRunner(application(store, nodes, token), access_log=None, shutdown_timeout=0.2)
         await runner.setup()
         try:
             await web.SockSite(runner, listener).start()

@@ -18,6 +18,7 @@ from ctxcert.messages import to_json
 from ctxcert.network import USER_KEY, client_options
 from ctxcert.state import ADMIN_SOCKET
 from ctxcert.v1.admin_service_pb2_grpc import AdminServiceStub
+from ctxcert_aggregator.report.text import printable
 from ctxcert_cli.fleet.places import user_name
 
 Reply = TypeVar("Reply", bound=Message)
@@ -35,8 +36,8 @@ def ask(state_dir: Path, method: str, request: Message, reply: type[Reply]) -> R
                 answer = await rpc(request, timeout=_LIMIT_S, metadata=[(USER_KEY, user)])
         except grpc.aio.AioRpcError as error:
             if error.code() in _OUR_FAULT:
-                raise ConfigError(_printable(error.details() or "")) from None
-            raise CannotMeasure(f"the aggregator at {address} failed: {_printable(error.details() or '')}") from None
+                raise ConfigError(printable(error.details() or "")) from None
+            raise CannotMeasure(f"the aggregator at {address} failed: {printable(error.details() or '')}") from None
         assert isinstance(answer, reply)
         return answer
 
@@ -72,13 +73,8 @@ async def _with_identity(folder: Path) -> tuple[str, grpc.aio.Channel]:
     return identity.address, identity.channel()
 
 
-def _printable(text: str) -> str:
-    """Names and errors come from other hosts, and must not steer the terminal."""
-    return "".join(character if character.isprintable() else "?" for character in text)
-
-
 def say(text: str) -> None:
-    click.echo(_printable(text))
+    click.echo(printable(text))
 
 
 def printed_as_json(message: Message, as_json: bool) -> bool:
@@ -89,7 +85,7 @@ def printed_as_json(message: Message, as_json: bool) -> bool:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], empty: str) -> None:
     """Plain columns that are never wrapped or cut, so that grep and awk work on them."""
-    cells = [[_printable(str(value)) or "-" for value in row] for row in rows]
+    cells = [[printable(str(value)) or "-" for value in row] for row in rows]
     if not cells:
         say(empty)
         return

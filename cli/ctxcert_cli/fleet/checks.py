@@ -24,7 +24,7 @@ from ctxcert_agent.failure import Failure
 from ctxcert_agent.fleet.settings import Settings
 from ctxcert_agent.fleet.watch import Watch
 from ctxcert_agent.hardware.inventory import describe_host
-from ctxcert_cli.tables import printable
+from ctxcert_aggregator.report.text import printable
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
 _COLOURS = {OK: "green", WARNING: "yellow", PROBLEM: "red"}

@@ -1,0 +1,64 @@
+# Prometheus alert rules for a ctxcert aggregator. docs/dashboard.md explains the metrics.
+groups:
+  - name: ctxcert
+    rules:
+      - alert: CtxcertCertificateExpiring
+        # Renewal is queued 15 days before expiry, so it has been held up for over a week.
+        expr: ctxcert_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.model }} on {{ $labels.node }} ({{ $labels.profile }}) expires within a week, or has expired"
+          description: "`ctxcert nodes list` says why its renewal waits."
+
+      - alert: CtxcertCertificateDowngraded
+        expr: ctxcert_certificate_downgraded == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.model }} on {{ $labels.node }} ({{ $labels.profile }}) serves less context than before"
+          description: "`ctxcert compare` with its last two certificates shows what changed."
+
+      - alert: CtxcertLongDeferred
+        # The flag itself is raised after a day.
+        expr: ctxcert_node_flag{flag="long_deferred"} == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A backend on {{ $labels.node }} has been in use at every try for a day"
+          description: "Give it a quieter maintenance window, or a drain command."
+
+      - alert: CtxcertAgentSilent
+        # The flag itself is raised after 15 minutes.
+        expr: ctxcert_node_flag{flag="silent"} == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The agent on {{ $labels.node }} does not report"
+          description: "Its certificates stay valid, but nothing checks them. Run `ctxcert doctor` there."
+
+      - alert: CtxcertSpoolGrowing
+        # A sample or two are in flight during any run.
+        expr: >-
+          ctxcert_agent_unacknowledged_samples > 5
+          and ctxcert_agent_unacknowledged_samples > ctxcert_agent_unacknowledged_samples offset 10m
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Samples are piling up in the spool on {{ $labels.node }}"
+          description: "The aggregator hears the agent but is not storing its samples. Look at its log and its disk."
+
+      - alert: CtxcertMetricsMissing
+        # None of the rules above can fire without them.
+        expr: absent(ctxcert_build_info)
+        for: 15m
+        labels:
+          severity: critical
+        annotations:
+          summary: "No ctxcert aggregator is being scraped"
+          description: "It is down, cannot read its store, or refuses the scraper's token."

@@ -1,0 +1,35 @@
+# For `promtool test rules`. Time starts at 0. The node `fine` must never raise an alert.
+rule_files: [../../deploy/alerts.yml]
+evaluation_interval: 5m
+tests:
+  - interval: 5m
+    input_series:
+      - { series: 'ctxcert_build_info{version="1"}', values: "1x24" }
+      - { series: 'ctxcert_certificate_expiry_timestamp_seconds{node="fine"}', values: "1296000x24" }
+      - { series: 'ctxcert_certificate_expiry_timestamp_seconds{node="soon"}', values: "518400x24" }
+      - { series: 'ctxcert_certificate_expiry_timestamp_seconds{node="past"}', values: "1x24" }
+      - { series: 'ctxcert_certificate_downgraded{node="fine"}', values: "0x24" }
+      - { series: 'ctxcert_certificate_downgraded{node="less"}', values: "0 1x23" }
+      - { series: 'ctxcert_node_flag{node="fine",flag="clock"}', values: "1x24" }
+      - { series: 'ctxcert_node_flag{node="busy",flag="long_deferred"}', values: "1x24" }
+      - { series: 'ctxcert_node_flag{node="gone",flag="silent"}', values: "1x24" }
+      # A few samples are in flight during any run, and a backlog that drains is no trouble.
+      - { series: 'ctxcert_agent_unacknowledged_samples{node="fine"}', values: "0 1 0 2 0 1 0 1 2 3 0 1 2 90-5x11" }
+      - { series: 'ctxcert_agent_unacknowledged_samples{node="clogged"}', values: "0+5x24" }
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 10m
+        exp_samples: []
+      - expr: count by (alertname, node) (max_over_time(ALERTS{alertstate="firing"}[2h]))
+        eval_time: 2h
+        exp_samples:
+          - { labels: '{alertname="CtxcertCertificateExpiring",node="soon"}', value: 1 }
+          - { labels: '{alertname="CtxcertCertificateExpiring",node="past"}', value: 1 }
+          - { labels: '{alertname="CtxcertCertificateDowngraded",node="less"}', value: 1 }
+          - { labels: '{alertname="CtxcertLongDeferred",node="busy"}', value: 1 }
+          - { labels: '{alertname="CtxcertAgentSilent",node="gone"}', value: 1 }
+          - { labels: '{alertname="CtxcertSpoolGrowing",node="clogged"}', value: 1 }
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 3h
+        exp_samples:
+          - { labels: '{alertname="CtxcertMetricsMissing"}', value: 1 }
