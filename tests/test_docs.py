@@ -1,17 +1,30 @@
 """The docs cannot fall behind the product."""
 
 import re
+import shlex
+import subprocess
 from pathlib import Path
+from typing import get_args
 
 import click
 import pytest
 
+from ctxcert.config import Section
 from ctxcert.facts import FACTS
+from ctxcert.v1.policy_pb2 import Profile
 from ctxcert.v1.record_pb2 import Record
+from ctxcert.v1.sample_pb2 import TURN_KIND_COLD
 from ctxcert_agent.backends.registry import BACKENDS
+from ctxcert_agent.fleet.settings import AgentFile
+from ctxcert_aggregator.config import AggregatorConfig
 from ctxcert_aggregator.judge.policy import built_in_profiles
-from ctxcert_aggregator.policy_file import ProfileSection, choose_profile
+from ctxcert_aggregator.judge.turns import limits
+from ctxcert_aggregator.policy_file import PolicyFile, ProfileSection, choose_profile
+from ctxcert_aggregator.web.metrics import METRICS
+from ctxcert_aggregator.web.settings import DashboardSettings
 from ctxcert_cli.main import cli
+from tests.support.command import CTXCERT, environment
+from tests.support.tools import need
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
@@ -21,6 +34,37 @@ def commands(command, name):
     yield name, command
     for word, child in getattr(command, "commands", {}).items():
         yield from commands(child, f"{name} {word}")
+
+
+def gates():
+    """As the judge's source has them, so that a new one is found."""
+    source = "".join(path.read_text() for path in (ROOT / "aggregator/ctxcert_aggregator/judge").glob("*.py"))
+    return sorted({*re.findall(r'\bCheck\(\s*"(\w+)"', source), *limits(Profile(), TURN_KIND_COLD)})
+
+
+def keys(section):
+    for name, field in section.model_fields.items():
+        yield field.alias or name
+        yield from keys_within(field.annotation)
+
+
+def keys_within(annotation):
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        yield from keys(annotation)
+    for inner in get_args(annotation):
+        yield from keys_within(inner)
+
+
+def test_the_searches_find_what_they_look_for():
+    assert {"fit", "decode_bound", "first_output", "warm_state"} < set(gates())
+    assert {"address", "timezone", "token_file"} < set(keys(AggregatorConfig))
+
+
+@pytest.mark.parametrize("file", [AggregatorConfig, AgentFile, PolicyFile])
+def test_every_config_key_is_documented(file):
+    code = " ".join(re.findall(r"`([^`\n]+)`", "\n".join(page.read_text() for page in PAGES)))
+
+    assert set(keys(file)) - set(re.findall(r"\w+", code)) - {"profiles"} == set()
 
 
 def test_every_command_and_option_is_documented():
@@ -33,7 +77,7 @@ def test_every_command_and_option_is_documented():
         if isinstance(option, click.Option) and not option.hidden
     }
 
-    assert sorted(word for word in words if word not in text) == []
+    assert sorted(word for word in words if not re.search(rf"{word}(?![\w-])", text)) == []
 
 
 @pytest.mark.parametrize(
@@ -43,21 +87,9 @@ def test_every_command_and_option_is_documented():
         ("policy.md", [*ProfileSection.model_fields, *built_in_profiles()]),
         ("record.md", Record.DESCRIPTOR.fields_by_name),
         ("backends.md", BACKENDS),
-        (
-            "method.md",
-            [
-                "fit",
-                "decode_bound",
-                "fallback",
-                "clamp",
-                "first_output",
-                "decode",
-                "turn",
-                "quality",
-                "stability",
-                "warm_state",
-            ],
-        ),
+        ("method.md", gates()),
+        ("dashboard.md", [*DashboardSettings.model_fields, *(f"ctxcert_{name}" for name in METRICS)]),
+        ("dashboard.md", re.findall(r"alert: (\w+)", (ROOT / "deploy/alerts.yml").read_text())),
     ],
 )
 def test_every_name_has_its_place(page, names):
@@ -81,3 +113,25 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+def test_the_readmes_commands_run(tmp_path, scripted, stand_in):
+    """Each ctxcert line runs as written but for the URL. Make only plans: one target is this suite, and the other's
+    command is run by tests/engine."""
+    blocks = re.findall(r"```sh\n(.*?)```", PAGES[0].read_text(), re.S)
+    lines = [line for block in blocks for line in block.splitlines() if line.strip()]
+    backend = scripted(decode_ms=0)
+    env = environment(XDG_STATE_HOME=str(tmp_path), PATH=f"{stand_in.parent}:{environment()['PATH']}")
+    said = ""
+    for line in lines:
+        program, *words = shlex.split(re.sub(r"http://\S+", backend.url, line), comments=True)
+        assert program in ("make", ".venv/bin/ctxcert"), f"this test cannot run {line!r} yet"
+        start = [need("make"), "--dry-run", "--directory", ROOT] if program == "make" else [CTXCERT]
+        done = subprocess.run([*start, *words], cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
+        said += done.stdout
+
+    assert ".venv/bin/ctxcert certify --demo\n" in said
+    assert "4k (interactive). 8k failed clamp." in said
+    assert "| Provisional | 4k |" in said
+    assert "provisionally 4k tokens of context, not 8k" in (tmp_path / "report.html").read_text()

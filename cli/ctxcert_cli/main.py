@@ -14,9 +14,10 @@ from ctxcert_cli.completion import completion
 from ctxcert_cli.fit import fit
 from ctxcert_cli.fleet import access, agent, aggregator, certs, doctor, nodes, work
 from ctxcert_cli.hardware import hardware
+from ctxcert_cli.pick import pick
 from ctxcert_cli.report import compare, report
 
-_ONE_HOST = [certify, report, compare, hardware, fit, completion]
+_ONE_HOST = [certify, report, compare, pick, hardware, fit, completion]
 _SERVICES = [aggregator.aggregator, agent.agent, doctor.doctor]
 _ADMIN = [access.token, access.login, access.audit, nodes.nodes, certs.certs, work.policy, work.recertify]
 

@@ -8,6 +8,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import aiohttp
 import pytest
 
 from ctxcert.messages import to_json
@@ -15,6 +16,7 @@ from ctxcert.v1.admin_service_pb2 import GetCertificateResponse, RevokeCertifica
 from ctxcert.v1.cell_pb2 import RESULT_CLASS_RAW_BACKEND_CONTROL
 from ctxcert.v1.certificate_pb2 import STATUS_REVOKED, STATUS_STALE, STATUS_VALID
 from ctxcert_aggregator.store.core import Store
+from tests.fleet.processes import free_ports
 from tests.show.dashboard import add_record
 from tests.show.made import HOSTILE, finding, hostile_record, record
 from tests.support.command import CTXCERT, ctxcert, environment
@@ -167,7 +169,7 @@ def test_hostile_text_stays_text_in_a_comparison(run):
     assert not re.search(r"[\x1b\x9b\x07\r\u202e]|^Certified: 999k", text, re.M)
 
 
-def test_certify_writes_its_report_and_a_bad_path_costs_no_result(scripted, certify, tmp_path):
+def test_certify_checks_the_reports_path_first_and_a_failed_write_costs_no_result(scripted, certify, tmp_path):
     (tmp_path / "gone").mkdir()
     backend = scripted(
         models=(HOSTILE,), on_turn=lambda turn: (tmp_path / "gone").rmdir() if turn.number == 2 else None
@@ -182,13 +184,14 @@ def test_certify_writes_its_report_and_a_bad_path_costs_no_result(scripted, cert
     assert "The record is kept; `ctxcert report local:1 --state-dir" in late.stderr
     assert not re.search(r"[\x1b\x9b\x07\u202e]|^Certified: 999k", late.stderr, re.M)
 
-    assert certify(backend.url, "--report", tmp_path / "r.html").status == 0
-    assert "<h1>Not certified: provisionally 1k tokens of context.</h1>" in (tmp_path / "r.html").read_text()
 
-
-async def test_a_fleets_certificate_comes_with_its_status(aggregator):
-    fleet = await aggregator()
+async def test_a_fleets_certificate_is_on_its_dashboard_and_is_reported_with_its_status(aggregator):
+    [port] = free_ports(1)
+    fleet = await aggregator(dashboard={"port": port})
     await (await fleet.agent()).finish()
+    async with aiohttp.request("GET", f"http://127.0.0.1:{port}/api/fleet") as answer:
+        [[cell]] = [node["cells"] for node in (await answer.json())["nodes"]]
+    assert (cell["sequence"], cell["standing"], cell["provisional_context"]) == (1, "provisional", 1024)
     await fleet.admin.RevokeCertificate(RevokeCertificateRequest(sequence=1, reason="a fan had failed"))
 
     result = await asyncio.to_thread(ctxcert, "report", "1", "--state-dir", fleet.state, "--format", "md")

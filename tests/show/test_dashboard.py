@@ -4,6 +4,7 @@ import asyncio
 import base64
 import socket
 from datetime import UTC, datetime
+from types import SimpleNamespace
 from urllib.parse import urlencode
 
 import pytest
@@ -108,6 +109,20 @@ def test_a_revocation_or_a_removal_shows_at_the_next_request(tmp_path, monkeypat
         assert "no longer in the fleet" in dashboard.get("/certificate?number=3").text
 
 
+def test_a_cell_that_keeps_failing_its_retries_stays_downgraded_until_a_renewal_would_be_due(tmp_path):
+    def fill(sql):
+        for name, failing_days in (("lately", 1), ("for-long", 20)):
+            add_node(sql, name)
+            add_record(sql, record(name, age_days=25), STATUS_SUPERSEDED)
+            add_record(sql, record(name, slowness=50, age_days=failing_days), STATUS_SUPERSEDED)
+            add_record(sql, record(name, slowness=50))
+
+    with Dashboard(tmp_path, fill) as dashboard:
+        fallen = {name: cell["downgraded_from"] for name, [cell] in dashboard.cells().items()}
+
+    assert fallen == {"lately": 16384, "for-long": 0}
+
+
 def test_what_is_no_downgrade(tmp_path):
     def fill(sql):
         for name in ("twins", "screened", "withdrawn"):
@@ -204,8 +219,11 @@ async def test_a_flood_is_served_one_at_a_time_and_the_rest_is_turned_away():
         most.append(len(inside))
         return inside.pop()
 
-    answers = await asyncio.gather(*(middleware(n, handler) for n in range(100)), return_exceptions=True)
+    waiting, gone = SimpleNamespace(transport=object()), SimpleNamespace(transport=None)
+    answers = await asyncio.gather(*(middleware(waiting, handler) for _ in range(100)), return_exceptions=True)
+    with pytest.raises(web.HTTPRequestTimeout):
+        await middleware(gone, handler)
 
     assert most == [1] * pace.MOST_WAITING
     assert {type(answer) for answer in answers[pace.MOST_WAITING :]} == {web.HTTPServiceUnavailable}
-    assert await middleware("later", handler) == "later"
+    assert await middleware(waiting, handler) is waiting

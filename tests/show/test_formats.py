@@ -114,9 +114,17 @@ def test_hostile_text_stays_text_in_markdown():
     inline = [part for block in blocks for part in block.children or []]
 
     assert {part.type for part in inline} == {"text"}
-    assert {block.type.partition("_")[0] for block in blocks} == set(
-        ["heading", "paragraph", "inline", "table", "thead", "tbody", "tr", "th", "td"]
-    )
+    assert {block.type.partition("_")[0] for block in blocks} == {
+        "heading",
+        "paragraph",
+        "inline",
+        "table",
+        "thead",
+        "tbody",
+        "tr",
+        "th",
+        "td",
+    }
     assert sum(part.content == printable(HOSTILE) for part in inline) >= 8  # whole, each in a cell of its own
 
 

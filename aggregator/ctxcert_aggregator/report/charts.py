@@ -79,7 +79,7 @@ def quality(record: pb.Record) -> Markup:
         failed = tier is not None and "quality" in tier.failed_gates
         columns.append(Column(name, "failed" if failed else "" if score.count else "not run", failed))
         share = Figure(score.hits / score.count) if score.count else None
-        points.append(share and Point(share, share, f"{name}: {figures.score(score)}"))
+        points.append(Point(share, share, f"{name}: {figures.score(score)}") if share else None)
     limit = measured(record.short_context_quality, "limit")
     description = "Share of probes answered rightly. " + " ".join(f"{each.title}." for each in points if each)
     line = (limit, f"limit {limit:.0%}") if limit else None

@@ -123,7 +123,7 @@ class Finding:
             sequence=record.sequence,
             node=record.node,
             cell_id=record.cell.id,
-            model=text_of(record.cell.facts, "model_name"),
+            model=text_of(record.cell.facts, "model_name") or "",
             latency_tier=record.latency_tier,
             status=self.status,
             status_reason=self.reason,

@@ -71,7 +71,7 @@ def _csv_rows(finding: Finding) -> Iterator[dict[str, str | float | None]]:
         bound = physics.decode_bound(record.cell, tier.tokens)
         for name in figures.TURNS:
             turns = getattr(tier, name)
-            row = whole | {"tier_tokens": tier.tokens, "turns": name}
+            row: dict[str, str | float | None] = {**whole, "tier_tokens": tier.tokens, "turns": name}
             row["verdict"] = figures.words(pb.Verdict, turns.verdict or tier.verdict).replace(" ", "_")
             row["failed_gates"] = " ".join(figures.failed_gates(tier, name))
             row |= {"confirmed": int(turns.confirmed), "hits": turns.hits, "misses": turns.misses}

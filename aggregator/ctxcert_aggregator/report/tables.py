@@ -14,7 +14,7 @@ from ctxcert.v1.policy_pb2 import Level
 from ctxcert_aggregator.judge import physics
 from ctxcert_aggregator.report import figures
 from ctxcert_aggregator.report.figures import ABSENT, METRICS, TURNS, count, percentile, score, shown, words
-from ctxcert_aggregator.report.finding import CERTIFIED, PROVISIONAL, UNCHECKED, Finding
+from ctxcert_aggregator.report.finding import PROVISIONAL, UNCHECKED, Finding
 
 Row = Sequence[str]
 
@@ -50,14 +50,14 @@ class Table:
 def contexts(finding: Finding) -> Table:
     record = finding.record
     rows = [
-        ("Fits", figures.fits(record), "The highest tier that fits in memory. It says nothing of speed or answers."),
+        ("Fits", figures.fits(record), "Memory allows it. That says nothing of speed or answers."),
         ("Cold", figures.context(record.cold_context), "Turns that read their whole prompt stay in budget."),
         ("Warm", figures.context(record.warm_context), "Turns on a cached context reuse it and stay in budget."),
     ]
     if finding.standing == PROVISIONAL:
         rows.append(("Provisional", format_tokens(finding.claim), "The smaller of cold and warm, with reservations."))
     certified = "not checked" if finding.standing == UNCHECKED else figures.context(finding.certified_context)
-    meaning = "The smaller of cold and warm." if finding.standing == CERTIFIED else finding.verdict
+    meaning = "The smaller of cold and warm, if valid and without reservations."
     return Table("Context", ("Context", ">Tokens", "Meaning"), [*rows, ("Certified", certified, meaning)])
 
 

@@ -78,14 +78,17 @@ def particulars(sql: Sql, sequences: Sequence[int]) -> dict[int, Particulars]:
 
 
 def _fallen(sql: Sql, row: Any) -> int:
-    """Against the last measurement that is as thorough, across upgrades. A twin on another backend is no ancestor."""
+    """Against the last measurement that is as thorough, across upgrades. A twin on another backend is no ancestor.
+
+    Nor is a recent try that passed nothing: those are repeated within minutes, and would hide the fall at once.
+    """
     for before in sql(
         "SELECT certified_context, provisional_context FROM records"
         " WHERE node = ? AND model = ? AND profile_name = ? AND sequence < ? AND series_id <> ? AND level >= ?"
         " AND status <> ? AND cell_id NOT IN (SELECT cell_id FROM cells WHERE node = ? AND cell_id <> ?)"
-        " ORDER BY sequence DESC LIMIT 1",
+        " AND (certified_context + provisional_context > 0 OR renew_ms <= ?) ORDER BY sequence DESC LIMIT 1",
         *(row.node, row.model, row.profile_name, row.sequence, row.series_id, row.level),
-        *(STATUS_REVOKED, row.node, row.cell_id),
+        *(STATUS_REVOKED, row.node, row.cell_id, row.issued_ms),
     ):
         uncertified = row.level == LEVEL_FULL and row.certified_context < before.certified_context
         if uncertified or records.claim_of(row) < records.claim_of(before):

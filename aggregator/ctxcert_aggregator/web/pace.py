@@ -23,6 +23,8 @@ def one_at_a_time() -> Middleware:
         try:
             async with turn:
                 await asyncio.sleep(rested_at - time.monotonic())
+                if request.transport is None:  # cancelling on a hang-up instead would not stop the threads' work
+                    raise web.HTTPRequestTimeout
                 started = time.monotonic()
                 try:
                     return await handler(request)

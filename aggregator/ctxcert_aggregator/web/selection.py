@@ -44,7 +44,7 @@ class Selection:
 
     def link(self, **changes: Any) -> str:
         """The query for this selection with some changes, on its first page unless they name another."""
-        changed = replace(self, **{"page": 1} | changes)
+        changed = replace(replace(self, page=1), **changes)
         pairs = [(field.name, getattr(changed, field.name), field.default) for field in fields(self)]
         return "?" + urlencode([(name, value) for name, value, default in pairs if value != default])
 
