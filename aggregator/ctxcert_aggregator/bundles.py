@@ -14,7 +14,7 @@ from ctxcert.signing import Untrusted
 from ctxcert.text_files import read_text
 from ctxcert.times import format_moment
 from ctxcert.v1.bundle_pb2 import Bundle, Dossier
-from ctxcert.v1.certificate_pb2 import STATUS_VALID, Status
+from ctxcert.v1.certificate_pb2 import STATUS_VALID, Certificate, Status
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.judge.evidence import Evidence, PastRun
 from ctxcert_aggregator.judge.record import JUDGE_VERSION, issue_record
@@ -41,6 +41,12 @@ def read_bundle(path: Path) -> Bundle:
     if not bundle.record.payload:
         raise ConfigError(f"{path} is not a whole file from `ctxcert certs export`")
     return bundle
+
+
+def unchecked(bundle: Bundle) -> Certificate:
+    """What it says, for showing. Nothing is verified."""
+    dossier, record = Dossier.FromString(bundle.dossier.payload), Record.FromString(bundle.record.payload)
+    return Certificate(record=record, status=dossier.status, status_reason=dossier.status_reason)
 
 
 def verify(bundle: Bundle, trusted: signing.Keys) -> Verified:

@@ -35,10 +35,18 @@ def _interface(text: str) -> str:
     return str(ipaddress.ip_address(text))
 
 
+def _database(url: str) -> str:
+    if not url.startswith(("postgresql://", "postgres://")):
+        raise ValueError("it must be a URL that starts postgresql://; leave it out for SQLite")
+    return url
+
+
 class AggregatorConfig(Rules):
     address: Annotated[str, AfterValidator(dialled_address)]
     join_port: Annotated[int, Field(ge=1, le=65535)] | None = None
     listen: Annotated[str, AfterValidator(_interface)] | None = None
+    database: Annotated[str, AfterValidator(_database)] | None = Field(default=None, repr=False)
+    replicas: list[Annotated[str, AfterValidator(dialled_address)]] = Field(default_factory=list)
     identity_days: Annotated[float, Field(gt=0, le=3650)] = 90
     dashboard: DashboardSettings = DashboardSettings()
 
@@ -46,7 +54,14 @@ class AggregatorConfig(Rules):
     def _two_ports(self) -> Self:
         if self.ports[0] == self.ports[1] or self.ports[1] > 65535:
             raise ValueError("join_port must be another port than the one in address")
+        if set(self.replicas) - {self.address} and not self.database:
+            raise ValueError("replicas need a `database` to share")
         return self
+
+    @property
+    def addresses(self) -> list[str]:
+        """This replica's first."""
+        return list(dict.fromkeys([self.address, *self.replicas]))
 
     @property
     def host(self) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import os
+import resource
 import socket
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime, timedelta
@@ -31,7 +32,7 @@ from ctxcert_aggregator.services.certificates import Directory
 from ctxcert_aggregator.services.control import Control
 from ctxcert_aggregator.services.identities import Identities
 from ctxcert_aggregator.sessions import Sessions
-from ctxcert_aggregator.state_dir import is_initialised
+from ctxcert_aggregator.state_dir import is_initialised, store_of
 from ctxcert_aggregator.store import jobs, keys, policy, upkeep
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.core import Store, StoreFailed
@@ -41,17 +42,18 @@ from ctxcert_aggregator.web import server as web
 log = structlog.get_logger()
 
 _UPKEEP_S = 3600
+_OPEN_FILES = 65_536
 _JOIN_LIMITS = [("grpc.max_receive_message_length", 16 * 1024)]  # anyone may call there
 
 
 async def run(config: AggregatorConfig, state_dir: Path) -> None:
     """Serve a fleet until cancelled."""
     authority = load_authority(state_dir)
-    if not (state_dir / STORE_FILE).exists():  # an empty one would give out the same sequence numbers again
-        raise ConfigError(f"{state_dir / STORE_FILE} is missing; restore a backup into an empty state directory")
+    location = store_of(state_dir, config.database)
+    _allow_many_connections()
     for port in config.ports:
         _check_free(config.listen_address(port))
-    async with _core(state_dir, config, authority.secret) as (store, sessions, scheduler):
+    async with _core(state_dir, location, config, authority.secret) as (store, sessions, scheduler):
         # After an upgrade of the judge, this has the stored evidence judged again.
         await policy.apply(store, await policy.profiles(store), config.fleet_level, Act(datetime.now(UTC)))
         identities = Identities(store, sessions, authority, config)
@@ -64,7 +66,7 @@ async def run(config: AggregatorConfig, state_dir: Path) -> None:
             maximum_concurrent_rpcs=256,
         )
         local = grpc.aio.server(interceptors=[access.Guard(access.local_admin)])
-        add_AgentServiceServicer_to_server(Agents(store, sessions, scheduler), fleet)
+        add_AgentServiceServicer_to_server(Agents(store, sessions, scheduler, config.addresses), fleet)
         for server in (fleet, local):
             add_AdminServiceServicer_to_server(admin, server)
             await add_certificate_service(server, directory, "ctxcert.v1.AdminService", "ctxcert.v1.IdentityService")
@@ -88,7 +90,7 @@ async def run_private(path: Path, state_dir: Path) -> None:
     """Serve `ctxcert certify` until cancelled. The socket trusts all comers, so its folder must be private."""
     if is_initialised(state_dir):
         raise ConfigError(f"{state_dir} belongs to a fleet's aggregator; pass another --state-dir")
-    async with _core(state_dir, Rules(), keys.NO_SECRET) as (store, sessions, scheduler):
+    async with _core(state_dir, state_dir / STORE_FILE, Rules(), keys.NO_SECRET) as (store, sessions, scheduler):
         await jobs.drop_attended(store)
         server = grpc.aio.server()
         add_AgentServiceServicer_to_server(Agents(store, sessions, scheduler), server)
@@ -99,9 +101,13 @@ async def run_private(path: Path, state_dir: Path) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _core(state_dir: Path, rules: Rules, secret: bytes) -> AsyncIterator[tuple[Store, Sessions, Scheduler]]:
+async def _core(
+    state_dir: Path, location: Path | str, rules: Rules, secret: bytes
+) -> AsyncIterator[tuple[Store, Sessions, Scheduler]]:
     with state.own(state_dir):
-        async with Store(state_dir / STORE_FILE) as store:
+        async with Store(location) as store:
+            if isinstance(location, str) and not await policy.profiles(store):
+                raise ConfigError("the database holds no fleet; check its URL, or restore a backup into it")
             await keys.prepare(store, secret, Act(datetime.now(UTC)))
             sessions = Sessions()
             yield store, sessions, Scheduler(store, sessions, rules, secret)
@@ -115,6 +121,15 @@ async def _serving(*servers: grpc.aio.Server) -> AsyncIterator[None]:
         yield
     finally:
         await asyncio.gather(*(server.stop(grace=0.2) for server in servers))
+
+
+def _allow_many_connections() -> None:
+    """Each agent holds one, and a service starts with a limit of 1,024 open files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (max(soft, _OPEN_FILES if hard < 0 else min(hard, _OPEN_FILES)), hard)
+        )
 
 
 def _check_free(address: str) -> None:

@@ -9,6 +9,7 @@ from ctxcert.v1.agent_service_pb2 import AggregatorMessage
 @dataclass
 class Session:
     process: str
+    enrolment: str
     # A string hangs up, and says why.
     outbox: asyncio.Queue[AggregatorMessage | str] = field(default_factory=asyncio.Queue)
     # Work is only given for cells that were reported on this very stream.

@@ -10,19 +10,22 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from google.protobuf.json_format import ParseDict, ParseError
+from google.protobuf.message import DecodeError
 
 from ctxcert.errors import ConfigError
 from ctxcert.state import ADMIN_SOCKET
 from ctxcert.text_files import read_text
 from ctxcert.v1.admin_service_pb2 import GetCertificateRequest, GetCertificateResponse
-from ctxcert.v1.certificate_pb2 import STATUS_STALE, STATUS_UNSPECIFIED, STATUS_VALID, Certificate
+from ctxcert.v1.bundle_pb2 import Bundle
+from ctxcert.v1.certificate_pb2 import STATUS_UNSPECIFIED, STATUS_VALID, Certificate
+from ctxcert_aggregator import bundles
 from ctxcert_aggregator.judge.intake import nonsense_in
 from ctxcert_aggregator.report.finding import Finding
 from ctxcert_aggregator.state_dir import is_initialised
 from ctxcert_aggregator.store import listings, overview
 from ctxcert_aggregator.store.core import Store
 from ctxcert_aggregator.store.schema import STORE_FILE
-from ctxcert_cli.fleet.admin_options import _nearest_way_in as nearest_way_in
+from ctxcert_cli.fleet.admin_options import nearest_way_in
 from ctxcert_cli.options import default_state_dir
 
 UNWATCHED = "Nothing watches this machine between runs of certify, so a later change to it does not show here."
@@ -92,8 +95,6 @@ def _from_store(folder: Path, number: int) -> Finding:
         async with Store(folder / STORE_FILE) as store:
             now = datetime.now(UTC)
             found = (await listings.certificate(store, number, now)).certificate
-        if found.status == STATUS_STALE:
-            found.status_reason += " (certify vouches only for the cell that it measured last)"
         return Finding.of(found, now, UNWATCHED)
 
     return asyncio.run(read())
@@ -109,18 +110,20 @@ def _from_fleet(way_in: Path, number: int) -> Finding:
 
 
 def from_file(name: str) -> Finding:
-    """A record or a certificate as JSON. A status that had ended stays so; one that was valid proves nothing now."""
+    """A record, certificate or export. A status that had ended stays so; one that was valid proves nothing now."""
     title = "stdin" if name == "-" else name
-    wanted = "pass what `ctxcert certify --json` or `ctxcert certs show --json` printed"
+    wanted = "pass what `ctxcert certify --json`, `certs show --json` or `certs export` printed"
     certificate = Certificate()
     try:
         fields = json.loads(sys.stdin.buffer.read() if name == "-" else read_text(Path(name)))
         fields = fields.get("certificate", fields) if isinstance(fields, dict) else None
-        if isinstance(fields, dict):
+        if isinstance(fields, dict) and "dossier" in fields:
+            certificate = bundles.unchecked(ParseDict(fields, Bundle(), ignore_unknown_fields=True))
+        elif isinstance(fields, dict):
             ParseDict(fields if "record" in fields else {"record": fields}, certificate, ignore_unknown_fields=True)
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{title} is not JSON ({error}); {wanted}") from None
-    except ParseError as error:
+    except (ParseError, DecodeError) as error:
         raise ConfigError(f"{title} is not a record: {error}") from None
     record = certificate.record
     if not (record.tiers and record.profile.tiers and record.HasField("expires_at")):

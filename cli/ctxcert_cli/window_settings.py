@@ -7,6 +7,7 @@ from ctxcert.tiers import RESERVE_TOKENS
 from ctxcert.times import format_moment
 from ctxcert.units import format_tokens
 from ctxcert.v1.record_pb2 import Record
+from ctxcert_aggregator.report.text import printable
 
 _NEW_CELL = "That makes another cell, which has to be certified again. The chain's limit alone does not."
 
@@ -19,7 +20,7 @@ def settings_for(record: Record) -> str:
     lines = [
         _note(f"{model} on {backend}: {format_tokens(tokens)} ({record.latency_tier})."),
         _note(f"From certificate {record.sequence}, valid until {until}, through contenox {contenox}."),
-        f"contenox config set default-model -- {shlex.quote(_plain(model))}",
+        f"contenox config set default-model -- {shlex.quote(printable(model))}",
     ]
     if backend == "modeld":
         return "\n".join([*lines, *_modeld(record)])
@@ -52,10 +53,6 @@ def _server(record: Record, backend: str) -> list[str]:
     return [_note(f"{backend} {now}. For exactly {tokens}, {how}."), _note(_NEW_CELL)]
 
 
-def _plain(text: str) -> str:
-    """A line break in a model's name would end a comment, and run the rest."""
-    return "".join(character if character.isprintable() else "?" for character in text)
-
-
 def _note(text: str) -> str:
-    return f"# {_plain(text)}"
+    """A line break in a model's name would end the comment, and run the rest."""
+    return f"# {printable(text)}"

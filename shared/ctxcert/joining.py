@@ -57,7 +57,8 @@ async def join(token: JoinString, name: str, folder: Path, *, as_agent: bool) ->
         )
         async with identities.tls_channel(token.address, ca) as channel:
             grant = await IdentityServiceStub(channel).Join(request, timeout=CALL_LIMIT_S)
-        identity = Identity(grant.address, ca, identities.key_pem(key) + grant.certificate.encode())
+        pem = identities.key_pem(key) + grant.certificate.encode()
+        identity = Identity(grant.address, ca, pem, tuple(grant.fallbacks))
         identity.save(folder)
         pending.unlink()
     except OSError as error:

@@ -12,7 +12,9 @@ import structlog
 
 def configure_logs(level: str) -> None:
     """JSON lines, except on a terminal."""
-    renderer = structlog.dev.ConsoleRenderer() if sys.stderr.isatty() else structlog.processors.JSONRenderer()
+    # Names come from other programs. As reprs, they cannot steer the terminal.
+    console = structlog.dev.ConsoleRenderer(colors=not os.environ.get("NO_COLOR"), repr_native_str=True)
+    renderer = console if sys.stderr.isatty() else structlog.processors.JSONRenderer()
     structlog.configure(
         processors=[
             structlog.processors.add_log_level,

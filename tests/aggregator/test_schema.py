@@ -3,7 +3,7 @@ import sqlite3
 import pytest
 
 from ctxcert.errors import ConfigError
-from ctxcert_aggregator.store.schema import open_database
+from ctxcert_aggregator.store.sqlite import open_database
 
 
 def test_a_store_opens_again_with_what_it_held(tmp_path):

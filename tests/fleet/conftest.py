@@ -10,6 +10,8 @@ import pytest
 
 from tests.fleet.in_process import Aggregator
 from tests.fleet.processes import Fleet
+from tests.support.postgres import Postgres
+from tests.support.tools import need
 
 
 @pytest.fixture
@@ -19,13 +21,25 @@ def folder():
         yield Path(name)
 
 
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres(need("initdb"), "fsync=off") as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def new_database(request):
+    """Whatever uses this runs on both databases. It gives the config's `database`."""
+    return request.getfixturevalue("postgres").new_database if request.param == "postgres" else lambda: None
+
+
 @pytest.fixture
-async def aggregator(folder):
+async def aggregator(folder, new_database):
     """Starts a real aggregator in this process, for scripted agents to dial."""
     started = []
 
     async def start(**config):
-        started.append(Aggregator(folder / str(len(started)), **config))
+        started.append(Aggregator(folder / str(len(started)), **{"database": new_database()} | config))
         await started[-1].start()
         return started[-1]
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import secrets
+import shutil
 from datetime import UTC, datetime
 
 import grpc
@@ -89,7 +90,7 @@ class Aggregator:
     async def start(self):
         fresh = not state_dir.is_initialised(self.state)
         if fresh:
-            await state_dir.initialise(self.state, Act(datetime.now(UTC)))
+            await state_dir.initialise(self.state, Act(datetime.now(UTC)), self.config.database)
         self._task = asyncio.create_task(server.run(self.config, self.state))
 
         async def listening():
@@ -103,6 +104,14 @@ class Aggregator:
         self.admin = AdminServiceStub(self._channel)
         if fresh:
             await self.apply()
+
+    def replica(self):
+        """Another one on the same database, not yet started."""
+        shared = self.config.model_dump(include={"database", "level", "max_runs"})
+        other = Aggregator(self.folder / secrets.token_hex(2), **shared)
+        other.state.mkdir(parents=True)
+        shutil.copy(self.state / "authority.pem", other.state)
+        return other
 
     async def close(self):
         for agent in self.agents:
@@ -159,11 +168,12 @@ class Aggregator:
     async def audit(self):
         return (await self.admin.ListAudit(admin_pb.ListAuditRequest(limit=1000))).entries
 
-    def rows(self, statement):
-        return rows(self.state, statement)
+    @property
+    def location(self):
+        return self.config.database or self.state / "ctxcert.db"
 
-    def execute(self, statement, *values):
-        rows(self.state, statement, *values)
+    def rows(self, statement, *values):
+        return rows(self.location, statement, *values)
 
 
 class ScriptedAgent:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import shutil
 import signal
 import socket
 import sqlite3
@@ -12,6 +13,7 @@ import threading
 
 import grpc
 import psutil
+import psycopg
 
 from ctxcert.v1 import admin_service_pb2 as admin_pb
 from ctxcert.v1.admin_service_pb2_grpc import AdminServiceStub
@@ -33,8 +35,13 @@ def free_ports(count):
     return ports
 
 
-def rows(state, statement, *values):
-    with contextlib.closing(sqlite3.connect(state / "ctxcert.db", timeout=30)) as db, db:
+def rows(location, statement, *values):
+    """Straight from the database, and not through the store."""
+    if isinstance(location, str):
+        with psycopg.connect(location) as db:
+            cursor = db.execute(statement.replace("?", "%s"), values or None)
+            return cursor.fetchall() if cursor.description else []
+    with contextlib.closing(sqlite3.connect(location, timeout=30)) as db, db:
         return db.execute(statement, values).fetchall()
 
 
@@ -64,9 +71,9 @@ class Service:
 
 
 class Fleet:
-    def __init__(self, folder):
-        self.folder = folder
-        self.port, self.join_port = free_ports(2)
+    def __init__(self, folder, database=None):
+        self.folder, self.database = folder, database
+        self.port, self.join_port, self.replica_port = free_ports(3)
         self.aggregator = Service(folder, "aggregator", "aggregator")
         self.services = [self.aggregator]
 
@@ -85,6 +92,8 @@ class Fleet:
         return "".join(service.log.read_text() for service in self.services if service.log.exists())
 
     def start(self, config='level = "quick"', policy=None):
+        shared = f'database = "{self.database}"\nreplicas = ["127.0.0.1:{self.replica_port}"]'
+        config = f"{shared}\n{config}" if self.database else config
         self.aggregator.config.write_text(f'address = "127.0.0.1:{self.port}"\njoin_port = {self.join_port}\n{config}')
         assert ctxcert("aggregator", "init", *self.aggregator.where).status == 0
         self.start_aggregator()
@@ -95,6 +104,19 @@ class Fleet:
         before = self.aggregator.said("aggregator ready") if self.aggregator.log.exists() else 0
         self.aggregator.start(**env)
         wait_until(lambda: self.aggregator.said("aggregator ready") > before)
+
+    def add_replica(self, config='level = "quick"'):
+        """Started, as docs/replicas.md says."""
+        replica = Service(self.folder, "aggregator", f"replica{len(self.services)}")
+        self.services.append(replica)
+        replica.state.mkdir(mode=0o700)
+        shutil.copy(self.aggregator.state / "authority.pem", replica.state)
+        replica.address = f"127.0.0.1:{self.replica_port}"
+        known = f'database = "{self.database}"\nreplicas = ["127.0.0.1:{self.port}", "{replica.address}"]'
+        replica.config.write_text(f'address = "{replica.address}"\njoin_port = {free_ports(1)[0]}\n{known}\n{config}')
+        replica.start()
+        wait_until(lambda: replica.said("aggregator ready"))
+        return replica
 
     def agent(self, name, url, backend="raw = true", top="", interval_s=0.3):
         """Joined, and not yet started."""
@@ -116,10 +138,10 @@ class Fleet:
     def json(self, *arguments):
         return json.loads(self.command(*arguments, "--json").stdout)
 
-    def call(self, method, request):
+    def call(self, method, request, on=None):
         """For polling, where a process for each look would starve the fleet."""
         options = [("grpc.use_local_subchannel_pool", 1)]
-        with grpc.insecure_channel(f"unix:{self.aggregator.state}/admin.sock", options) as channel:
+        with grpc.insecure_channel(f"unix:{(on or self.aggregator).state}/admin.sock", options) as channel:
             return getattr(AdminServiceStub(channel), method)(request, timeout=30)
 
     def certificates(self):
@@ -135,7 +157,7 @@ class Fleet:
         return any(words in job.waiting for job in self.node(name).jobs)
 
     def rows(self, statement):
-        return rows(self.aggregator.state, statement)
+        return rows(self.database or self.aggregator.state / "ctxcert.db", statement)
 
     def stored(self):
         return {f"{run}/{index}" for run, index in self.rows("SELECT run_id, position FROM samples")}

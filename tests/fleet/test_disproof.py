@@ -20,9 +20,9 @@ A_USER = pb.Error(kind=pb.ERROR_KIND_BUSY, message="a user came")
 
 
 @pytest.fixture
-async def served(tmp_path):
+async def served(tmp_path, new_database):
     """An aggregator, and an agent whose one cell has a valid record."""
-    aggregator = Aggregator(tmp_path)
+    aggregator = Aggregator(tmp_path, database=new_database())
     await aggregator.start()
     agent = await aggregator.agent(check_interval_s=60)
     await agent.finish()

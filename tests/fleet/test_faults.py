@@ -131,7 +131,7 @@ def test_identities_renew_themselves_and_a_copied_state_directory_is_refused(fle
     agent = fleet.agent("a", scripted(busy=True).url).start()
     wait_until(lambda: agent.said('"connected"'))
     copy, first = fleet.agent("copy", scripted(busy=True).url), (agent.state / "identity.pem").read_bytes()
-    shutil.copytree(agent.state, copy.state, dirs_exist_ok=True, ignore=shutil.ignore_patterns("spool"))
+    shutil.copytree(agent.state, copy.state, dirs_exist_ok=True, ignore=shutil.ignore_patterns("spool", "*.sock"))
 
     wait_until(lambda: agent.said('"connected"') == 2)
     copy.start()

@@ -1,7 +1,6 @@
 """What is measured when, and when a certificate stops being valid."""
 
 import io
-import sqlite3
 from datetime import UTC, datetime, timedelta
 
 import grpc
@@ -319,7 +318,7 @@ async def test_renewal_comes_at_half_life_and_an_expired_record_gives_no_figure(
     await fleet.close()
     day = {days: datetime.now(UTC) + timedelta(days=days) for days in (14, 16, 31)}
 
-    async with Store(fleet.state / "ctxcert.db") as store:
+    async with Store(fleet.location) as store:
         causes = []
         for now in (day[14], day[16]):
             await jobs.queue_due(store, LEVEL_QUICK, now)
@@ -337,7 +336,7 @@ async def test_retention_spares_the_evidence_of_a_current_certificate(aggregator
     current = (await record_of(fleet, 2)).record.provenance.sample_ids
     await fleet.close()
 
-    async with Store(fleet.state / "ctxcert.db") as store:
+    async with Store(fleet.location) as store:
         assert await upkeep.prune(store, timedelta(days=1), datetime.now(UTC)) == 0
         assert await upkeep.prune(store, timedelta(days=1), datetime.now(UTC) + timedelta(days=2)) == 1
 
@@ -345,10 +344,10 @@ async def test_retention_spares_the_evidence_of_a_current_certificate(aggregator
     assert fleet.rows("SELECT count(*) FROM records") == [(2,)]
 
 
-async def test_a_restored_backup_forgets_no_revocation_and_reuses_no_number(aggregator):
+async def test_a_restored_backup_forgets_no_revocation_and_reuses_no_number(aggregator, new_database):
     fleet, agent = await certified(aggregator)
     act, archive, token = Act(datetime.now(UTC)), fleet.folder / "backup.tar.gz", await fleet.token()
-    state_dir.back_up(fleet.state, archive, act)
+    state_dir.back_up(fleet.state, archive, act, fleet.config.database)
     await fleet.join("late", token)
     await fleet.admin.RevokeCertificate(admin_pb.RevokeCertificateRequest(sequence=1, reason="wrong"))
     await agent.finish()
@@ -363,7 +362,8 @@ async def test_a_restored_backup_forgets_no_revocation_and_reuses_no_number(aggr
     for damaged in (whole[:-20], whole[:-8] + bytes(8), b"text"):
         with pytest.raises(ConfigError, match="not a whole backup"):
             await state_dir.restore(fleet.state, io.BytesIO(damaged), act)
-    await state_dir.restore(fleet.state, io.BytesIO(whole), act)
+    fleet.config = fleet.config.model_copy(update={"database": new_database()})
+    await state_dir.restore(fleet.state, io.BytesIO(whole), act, fleet.config.database)
     await fleet.start()
 
     assert not await fleet.valid()
@@ -380,14 +380,12 @@ async def test_a_sample_that_could_not_be_committed_is_not_acknowledged(aggregat
     fleet = await aggregator()
     agent = await fleet.agent()
     run = await agent.lease()
-    with sqlite3.connect(fleet.state / "ctxcert.db") as db:
-        db.execute("CREATE TRIGGER fail BEFORE INSERT ON samples BEGIN SELECT RAISE(FAIL, 'disk is full'); END")
+    fleet.rows("ALTER TABLE samples RENAME COLUMN sample TO broken")
 
-    with pytest.raises(grpc.aio.AioRpcError, match="disk is full"):
+    with pytest.raises(grpc.aio.AioRpcError, match=r"failed: .*sample"):
         await agent.send(samples_for(run)[0])
 
-    db.execute("DROP TRIGGER fail")
-    db.close()
+    fleet.rows("ALTER TABLE samples RENAME COLUMN broken TO sample")
     await agent.connect(spooled_run_id=run.id)
     await agent.carry_out(run)
     await agent.finish()

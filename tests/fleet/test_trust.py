@@ -51,7 +51,7 @@ async def test_a_token_works_as_often_as_it_was_made_for_even_in_a_rush(aggregat
 async def test_bad_tokens_are_refused_and_spend_nothing(aggregator):
     fleet, other = await aggregator(), await aggregator()
     good, revoked = await fleet.token(), await fleet.token()
-    [*_, (revoked_id,)] = fleet.rows("SELECT id FROM tokens ORDER BY rowid")
+    [*_, (revoked_id,)] = fleet.rows("SELECT id FROM tokens ORDER BY created_ms")
     await fleet.admin.RevokeToken(admin_pb.RevokeTokenRequest(id=revoked_id))
 
     for name, token, as_agent, words in [

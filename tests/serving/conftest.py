@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.fleet.conftest import aggregator, fleet, folder  # noqa: F401
+from tests.fleet.conftest import aggregator, fleet, folder, new_database, postgres  # noqa: F401
 from tests.support.tools import need
 
 CLIENTS = Path(__file__).parents[2] / "clients"

@@ -262,7 +262,7 @@ async def test_a_compromised_key_is_dropped_and_only_sound_records_are_signed_ag
     fleet, _, reader = await served([weights(), weights("n", model_digest="sha256:01")])
     old_keys, old = signing.public_keys(await reader.keys()), await reader.get()
     damaged = (await reader.get(model_digest="01")).envelope.payload.replace(b"test", b"tost")
-    fleet.execute("UPDATE records SET record = ? WHERE model = 'n'", damaged)
+    fleet.rows("UPDATE records SET record = ? WHERE model = 'n'", damaged)
 
     await fleet.admin.RotateKey(admin_pb.RotateKeyRequest(compromised=True))
 

@@ -107,12 +107,18 @@ def test_on_one_machine_from_certify_to_pick_export_and_verify(certify, scripted
     assert states["second"] == "STATE_PROVISIONAL"
     assert states["first"] in ("STATE_INCONCLUSIVE", "STATE_FAILED")
 
+    certify(scripted(models=("third",)).url, "--tiers", 512)
     assert ctxcert("certs", "export", 1, "--output", tmp_path / "1.json", *state).status == 0
     assert bundles.verify(bundles.read_bundle(tmp_path / "1.json"), signing.load_keys(key_file))
     bundle = json.loads(ctxcert("certs", "export", 2, *state).stdout)
     (file := tmp_path / "2.json").write_text(json.dumps(bundle), encoding="utf-16")
     verified = ctxcert("certs", "verify", file, "--keys", key_file)
     assert (verified.status, whole["summary"] in verified.stdout) == (0, True)
+
+    assert "second" in ctxcert("report", file, "--format", "md").stdout
+
+    certify(scripted(models=("second",), build="b2").url)
+    assert "STATUS_STALE" in ctxcert("report", 2, "--format", "json", *state).stdout.upper()
 
     record = Record.FromString(base64.b64decode(bundle["record"]["payload"]))
     record.certified_context = 131072

@@ -121,5 +121,5 @@ def test_the_settings_name_the_window_and_a_models_name_is_never_a_command(facts
     settings = settings_for(record(model_name="-x $(reboot)\nreboot", **facts))
 
     commands = [shlex.split(line) for line in settings.splitlines() if not line.startswith(("#", "export"))]
-    assert commands == [["contenox", "config", "set", "default-model", "--", "-x $(reboot)?reboot"]]
+    assert commands == [["contenox", "config", "set", "default-model", "--", "-x $(reboot) reboot"]]
     assert words in settings

@@ -3,7 +3,7 @@ from click.testing import CliRunner
 
 from ctxcert.errors import ExpectedError
 from ctxcert_cli.main import cli
-from tests.fleet.conftest import aggregator, folder  # noqa: F401
+from tests.fleet.conftest import aggregator, folder, new_database, postgres  # noqa: F401
 from tests.show.dashboard import Dashboard, troubled_fleet
 
 

@@ -111,7 +111,7 @@ class Dashboard(contextlib.AbstractContextManager):
         await jobs.queue_due(self.store, LEVEL_FULL, datetime.now(UTC))
         await self.store.transact(_lease)
         for name in ("healthy", "running", "downgraded", "hostile"):
-            sessions[name] = Session("process")
+            sessions[name] = Session("process", "")
             sessions[name].reported.set()
         nodes = Admin(self.store, sessions, None, self._config, None).nodes
         self._task = asyncio.create_task(server.run(self._config, self.store, nodes))

@@ -7,6 +7,7 @@ import re
 import secrets
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -60,10 +61,11 @@ def _save(state_dir: Path, lineage: _Lineage) -> None:
 
 
 class Credentials:
-    def __init__(self, state_dir: Path, address: str | None = None) -> None:
+    def __init__(self, state_dir: Path, addresses: Sequence[str] | None = None) -> None:
         self._state_dir = state_dir
         identity = load_identity(state_dir, _REMEDY)
-        self.identity = replace(identity, address=address or identity.address)
+        self.identity = identity.at(addresses or identity.addresses)
+        self._is_directed = bool(addresses)
         self.node = identity.name
         try:
             self._lineage = _Lineage(**json.loads((state_dir / _NODE_FILE).read_bytes()))
@@ -83,8 +85,17 @@ class Credentials:
         hello.generation, hello.generation_nonce = self._lineage.generation, self._lineage.nonce
         hello.machine = self._lineage.machine
 
-    def welcomed(self) -> None:
+    def try_next_address(self) -> None:
+        self.identity = self.identity.at_next_address()
+
+    def welcomed(self, replicas: Sequence[str]) -> None:
+        """The address that has just worked is kept, whatever the aggregator calls itself."""
         self._keep(replace(self._lineage, welcomed=True))
+        known = list(dict.fromkeys([self.identity.address, *replicas]))
+        if replicas and not self._is_directed and set(known) != set(self.identity.addresses):
+            self.identity = self.identity.at(known)
+            with contextlib.suppress(OSError):
+                self.identity.save_addresses(self._state_dir)
 
     def _keep(self, lineage: _Lineage) -> None:
         with contextlib.suppress(OSError):  # on a full disk we stay at this generation, which is still welcome

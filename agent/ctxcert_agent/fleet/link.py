@@ -112,6 +112,7 @@ class Link:
         except _Renewed:
             pass
         except HungUp as error:
+            credentials.try_next_address()
             if credentials.identity.certificate.not_valid_after_utc < datetime.now(UTC) + self._clock_offset:
                 raise HungUp("this node's identity has expired; run `ctxcert agent join` again") from None
             if time.monotonic() - started < _LONGEST_BACKOFF_S:
@@ -152,8 +153,8 @@ class Link:
         if not isinstance(message, AggregatorMessage):
             raise HungUp("the aggregator hung up")
         if credentials:
-            credentials.welcomed()
-        log.info("connected", node=self._hello.node)
+            credentials.welcomed(message.welcome.addresses)
+        log.info("connected", node=self._hello.node, address=credentials.identity.address if credentials else None)
         self._clock_offset = message.welcome.sent_at.ToDatetime(UTC) - datetime.now(UTC)
         self._lease_s, self._sent = message.welcome.lease_s, 0
         if self._lease_timer:

@@ -1,12 +1,13 @@
 """The agent's config file. Only this names programs, paths and URLs; nothing that the aggregator sends can."""
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from ctxcert.config import Section, load_toml
 from ctxcert.errors import ConfigError
@@ -38,6 +39,10 @@ def _kind(name: str) -> str:
     if name not in BACKENDS:
         raise ValueError(f"{name!r} is none of {', '.join(BACKENDS)}")
     return name
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
 
 
 AbsolutePath = Annotated[str, AfterValidator(_absolute)]
@@ -82,7 +87,9 @@ class BackendSection(Section):
 
 
 class AgentFile(Section):
-    aggregator: Annotated[str, AfterValidator(normal_address)] | None = None
+    aggregator: Annotated[list[Annotated[str, AfterValidator(normal_address)]], BeforeValidator(_listed)] = Field(
+        default_factory=list
+    )
     contenox: AbsolutePath | None = None
     catalogue: AbsolutePath | None = None
     socket: AbsolutePath | None = None
@@ -122,7 +129,7 @@ class Settings:
     sources: list[Source]
     labels: dict[str, str]
     check_interval_s: float = CHECK_INTERVAL_S
-    aggregator: str | None = None  # instead of the address that was given at joining
+    aggregator: Sequence[str] = ()  # instead of the addresses that the aggregator has given
     # For `ctxcert certify`: exactly the target's model, measured at once, with every error going to the terminal.
     attended: bool = False
     socket: Path | None = None  # instead of the usual one

@@ -21,6 +21,7 @@ class Host:
     labels: dict[str, str] = field(default_factory=dict)
     paused: bool = False
     hindrance: str = ""
+    is_ours: bool = True  # False where another replica answers for it
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class OpenRun:
 class Queue:
     jobs: list[Job]
     open_runs: dict[str, OpenRun]  # by node
+    connected_elsewhere: set[str] = field(default_factory=set)  # the nodes of other replicas
 
 
 @dataclass

@@ -1,10 +1,12 @@
 """The loop that keeps the fleet certified: queue what is due, judge what is new, and lease the next runs.
 
-It remembers nothing. Every pass starts from the store, so a restart at any moment goes on where it was.
+It remembers nothing. Every pass starts from the store, so a restart at any moment goes on where it was. Replicas all
+make the same plan for the whole fleet, and each carries out the part for its own nodes.
 """
 
 import asyncio
 import contextlib
+import time
 from datetime import UTC, datetime, timedelta
 
 import structlog
@@ -24,13 +26,14 @@ from ctxcert_aggregator.judge.record import issue_record
 from ctxcert_aggregator.schedule import outcomes
 from ctxcert_aggregator.schedule.queue import ATTENDED, Job, plan
 from ctxcert_aggregator.sessions import Sessions
-from ctxcert_aggregator.store import jobs, ladders, runs
+from ctxcert_aggregator.store import jobs, ladders, presence, runs
 from ctxcert_aggregator.store.core import Store, StoreFailed
 from ctxcert_aggregator.store.records import Finding
 
 log = structlog.get_logger()
 
 _IDLE_S = 15
+_FEW_AGENTS, _LONGEST_REST_S = 20, 1
 _RETRY_PAUSE = timedelta(seconds=1)
 
 
@@ -44,6 +47,7 @@ class Scheduler:
         self._one_pass_at_a_time = asyncio.Lock()
         # Whoever attends a job: its progress, or why there will be no more.
         self.watchers: dict[str, asyncio.Queue[Progress | str]] = {}
+        store.listeners.append(lambda _: self.wake())
 
     def wake(self) -> None:
         self._wake.set()
@@ -51,13 +55,16 @@ class Scheduler:
     async def run(self) -> None:
         while True:
             self._wake.clear()
-            pause_s: float = _IDLE_S
+            pause_s: float = _RETRY_PAUSE.total_seconds()
+            started = time.monotonic()
             try:
                 pause_s = await self.take_pass()
             except StoreFailed as error:
                 log.error("scheduling failed", error=str(error))
                 for watcher in self.watchers.values():
                     watcher.put_nowait(str(error))
+            # When a whole fleet reconnects, each agent wakes us, and passes must leave the store time to greet them.
+            await asyncio.sleep(min(time.monotonic() - started, _LONGEST_REST_S) * (len(self._sessions) > _FEW_AGENTS))
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(pause_s):
                     await self._wake.wait()
@@ -66,20 +73,28 @@ class Scheduler:
         """Gives the time until the next pass, should nothing happen before."""
         async with self._one_pass_at_a_time:
             rules = self._rules
+            await self._report_presence()
             await jobs.queue_due(self._store, rules.fleet_level, _now())
             queue = await jobs.read_queue(self._store, _now())
-            if unjudged := [job for job in queue.jobs if job.unjudged]:
+            if unjudged := [job for job in queue.jobs if job.unjudged and job.host.is_ours]:
                 for job in unjudged:
                     await self._advance(job)
                 queue = await jobs.read_queue(self._store, _now())
             now, ready = _now(), self._sessions.ready()
-            decided = plan(queue, ready, rules.windows, rules.max_runs, now)
+            decided = plan(queue, ready | queue.connected_elsewhere, rules.windows, rules.max_runs, now)
             for node in ready & decided.stop.keys():
                 self._sessions[node].stop(decided.stop[node])
             for job, until in decided.start:
-                await self._advance(job, start=True, until=until)
+                if job.host.is_ours:
+                    await self._advance(job, start=True, until=until)
             waits = [(job.not_before - now).total_seconds() for job in queue.jobs if job.not_before > now]
             return min([_IDLE_S, *waits])
+
+    async def _report_presence(self) -> None:
+        ready = {node: self._sessions[node] for node in self._sessions.ready()}
+        for node in await presence.report(self._store, {node: each.enrolment for node, each in ready.items()}):
+            if self._sessions.get(node) is ready[node]:
+                self._sessions.hang_up(node, "this replica no longer answers for the node")
 
     async def _advance(self, job: Job, start: bool = False, until: datetime | None = None) -> None:
         evidence = await ladders.evidence(self._store, job.id, _now())
@@ -119,7 +134,12 @@ class Scheduler:
 
     async def _lease(self, job: Job, planned: Run, until: datetime | None) -> Run | None:
         session = self._sessions.get(job.node)
-        run = await ladders.lease(self._store, job.id, planned, self._rules.max_runs, _now()) if session else None
+        try:
+            run = await ladders.lease(self._store, job.id, planned, self._rules.max_runs, _now()) if session else None
+        except StoreFailed:
+            # The lease may have been committed all the same. The agent's next hello closes a run that it never got.
+            self._sessions.hang_up(job.node, "the store failed")
+            raise
         # Even if the agent has come back on another stream meanwhile: nothing else would close this run.
         if run and (session := self._sessions.get(job.node)):
             log.info("run leased", node=job.node, model=job.model, run=run.id, tier_tokens=run.tier_tokens)

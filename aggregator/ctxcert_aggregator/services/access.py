@@ -19,7 +19,7 @@ from ctxcert.times import format_moment
 from ctxcert.v1 import admin_service_pb2
 from ctxcert.v1.identity_service_pb2 import ROLE_ADMIN, ROLE_AGENT, ROLE_READER, ROLE_UNSPECIFIED, Role
 from ctxcert_aggregator.store import members
-from ctxcert_aggregator.store.core import Refused, Store, StoreFailed
+from ctxcert_aggregator.store.core import EVERY_NODE, WORK, Refused, Store, StoreFailed
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -63,16 +63,35 @@ async def local_admin(context: Context) -> Peer:
 
 
 def by_identity(store: Store) -> Identify:
+    """Those who were let in are remembered until the store announces a change to their node."""
+    admitted: dict[bytes, Peer] = {}
+    changes = 0
+
+    def forget(node: str) -> None:
+        nonlocal changes
+        if node == WORK:
+            return
+        changes += 1
+        for pem in [pem for pem, caller in admitted.items() if node in (caller.name, EVERY_NODE)]:
+            del admitted[pem]
+
     async def identify(context: Context) -> Peer:
         [pem] = context.auth_context()["x509_pem_cert"]
+        if not store.hears_all or not (caller := admitted.get(pem)):
+            before, caller = changes, await look_up(pem)
+            if before == changes:
+                admitted[pem] = caller
+        check_expiry(caller)
+        return caller
+
+    async def look_up(pem: bytes) -> Peer:
         certificate = x509.load_pem_x509_certificate(pem)
         name = subject_part(certificate, x509.NameOID.COMMON_NAME)
         enrolment = subject_part(certificate, x509.NameOID.SERIAL_NUMBER)
         member = await members.admit(store, name, enrolment)
-        caller = Peer(name, member.role, enrolment, certificate.not_valid_after_utc)
-        check_expiry(caller)
-        return caller
+        return Peer(name, member.role, enrolment, certificate.not_valid_after_utc)
 
+    store.listeners.append(forget)
     return identify
 
 

@@ -71,8 +71,9 @@ class Admin(AdminServiceServicer):
         return pb.ListNodesResponse(nodes=[n for n in nodes if request.all or n.state != pb.NODE_STATE_REMOVED])
 
     async def nodes(self) -> list[pb.Node]:
-        now, config, connected = datetime.now(UTC), self._config, self._sessions.ready()
+        now, config = datetime.now(UTC), self._config
         fleet = await listings.fleet(self._store, now)
+        connected = self._sessions.ready() | fleet.queue.connected_elsewhere
         waiting = queue.plan(fleet.queue, connected, config.windows, config.max_runs, now).waiting
         jobs = defaultdict(list)
         for job in sorted(fleet.queue.jobs, key=lambda job: (job.model, job.profile_name)):
@@ -90,7 +91,6 @@ class Admin(AdminServiceServicer):
         await members.set_state(self._store, request.name, request.state, _act())
         if request.state == pb.NODE_STATE_REMOVED:
             self._sessions.hang_up(request.name, f"{request.name} {REMOVED}")
-        self._scheduler.wake()
         return next(node for node in await self.nodes() if node.name == request.name)
 
     async def ListCertificates(
@@ -106,12 +106,10 @@ class Admin(AdminServiceServicer):
         if not request.reason.strip():
             raise Refused("a revocation needs a reason")
         await records.revoke(self._store, request.sequence, request.reason.strip(), _act())
-        self._scheduler.wake()
         return (await listings.certificate(self._store, request.sequence, datetime.now(UTC))).certificate
 
     async def Recertify(self, request: pb.RecertifyRequest, context: Context) -> pb.RecertifyResponse:
         cells = await policy.recertify(self._store, request, self._config.fleet_level, _act())
-        self._scheduler.wake()
         by_node = Counter[str]()
         for cell in cells:
             by_node[cell.node] += round(cell.estimate_s)

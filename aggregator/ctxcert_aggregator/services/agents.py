@@ -1,7 +1,7 @@
 """The service that agents dial."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, datetime
 
 import grpc
@@ -25,7 +25,8 @@ _LONGEST_INTERVAL_S = 86_400
 
 
 class Agents(AgentServiceServicer):
-    def __init__(self, store: Store, sessions: Sessions, scheduler: Scheduler) -> None:
+    def __init__(self, store: Store, sessions: Sessions, scheduler: Scheduler, addresses: Sequence[str] = ()) -> None:
+        self._addresses = addresses
         self._store = store
         self._sessions = sessions
         self._scheduler = scheduler
@@ -55,13 +56,14 @@ class Agents(AgentServiceServicer):
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"{caller.name} may not speak for {hello.node[:64]}")
         if not caller.name:
             await members.add_local_node(self._store, hello.node)
-        session, earlier = Session(hello.process), self._sessions.get(hello.node)
+        session, earlier = Session(hello.process, caller.enrolment), self._sessions.get(hello.node)
         has_rival = earlier is not None and earlier.process != hello.process
         if not has_rival:  # the place is taken before the first await, so that two cannot both find it free
             self._sessions.hang_up(hello.node, "the agent opened another stream")
             self._sessions[hello.node] = session
         now = datetime.now(UTC)
-        session.send(AggregatorMessage(welcome=Welcome(sent_at=stamp(now), lease_s=runs.LEASE.total_seconds())))
+        welcome = Welcome(sent_at=stamp(now), lease_s=runs.LEASE.total_seconds(), addresses=self._addresses)
+        session.send(AggregatorMessage(welcome=welcome))
         try:
             if caller.name:  # a removal just before this found no session to hang up on
                 await members.admit(self._store, caller.name, caller.enrolment)
@@ -77,6 +79,7 @@ class Agents(AgentServiceServicer):
     def _leave(self, node: str, session: Session) -> None:
         if self._sessions.get(node) is session:
             del self._sessions[node]
+            self._scheduler.wake()
 
     async def _receive(self, node: str, caller: Peer, session: Session, messages: AsyncIterator[AgentMessage]) -> None:
         async for message in messages:
@@ -89,7 +92,6 @@ class Agents(AgentServiceServicer):
                 session.send(AggregatorMessage(ack=await self._take_sample(node, message.sample)))
             elif message.HasField("run_end"):
                 session.send(AggregatorMessage(ack=await self._end_run(node, message.run_end)))
-                self._scheduler.wake()
 
     async def _take_inventory(self, node: str, session: Session, inventory: Inventory) -> None:
         if problem := problem_with_inventory(inventory):
@@ -97,7 +99,11 @@ class Agents(AgentServiceServicer):
             unreadable = Inventory(hindrance=problem, sent_at=inventory.sent_at)
             await cells.take_inventory(self._store, node, unreadable, datetime.now(UTC))
             raise Refused(problem)
-        if await cells.take_inventory(self._store, node, inventory, datetime.now(UTC)) or not session.reported.is_set():
+        now, in_fleet = datetime.now(UTC), bool(session.enrolment)
+        if (
+            await cells.take_inventory(self._store, node, inventory, now, whole=in_fleet)
+            or not session.reported.is_set()
+        ):
             session.reported.set()
             self._scheduler.wake()
 

@@ -16,7 +16,7 @@ from ctxcert.v1.envelope_pb2 import SigningKey
 from ctxcert.v1.identity_service_pb2 import ROLE_AGENT
 from ctxcert_aggregator.services.access import Context, Peer, peer, readmit
 from ctxcert_aggregator.store import keys, published
-from ctxcert_aggregator.store.core import EVERY_NODE, Store, StoreFailed
+from ctxcert_aggregator.store.core import EVERY_NODE, WORK, Store, StoreFailed
 
 log = structlog.get_logger()
 
@@ -32,6 +32,8 @@ class Directory:
         store.listeners.append(self._changed)
 
     def _changed(self, node: str) -> None:
+        if node == WORK:
+            return
         self._changes += 1
         if node == EVERY_NODE:
             self._answers.clear()
@@ -53,7 +55,7 @@ class Directory:
         return names[bisect.bisect_left(names, first) :]
 
     async def answers(self, node: str) -> Sequence[Answer]:
-        if found := self._answers.get(node):
+        if self._store.hears_all and (found := self._answers.get(node)):
             return found
         changes = self._changes
         found = await published.answers(self._store, node, datetime.now(UTC))

@@ -24,7 +24,7 @@ class Identities(IdentityServiceServicer):
         self._store = store
         self._sessions = sessions
         self._authority = authority
-        self._address = config.address
+        self._address, *self._fallbacks = config.addresses
         self._lifetime = timedelta(days=config.identity_days)
 
     async def Join(self, request: JoinRequest, context: Context) -> Grant:
@@ -37,7 +37,7 @@ class Identities(IdentityServiceServicer):
         log.info("joined", name=member.name, peer=context.peer())
         self._sessions.hang_up(member.name, f"this identity of {member.name} was replaced by a later join")
         certificate = self._authority.client_identity(key, member.name, member.enrolment, now, self._lifetime)
-        return Grant(certificate=certificate, address=self._address)
+        return Grant(certificate=certificate, address=self._address, fallbacks=self._fallbacks)
 
     async def Renew(self, request: RenewRequest, context: Context) -> Grant:
         key, now, caller = requested_key(request.signing_request), datetime.now(UTC), peer.get()
@@ -45,7 +45,7 @@ class Identities(IdentityServiceServicer):
             raise Refused("a call on the local socket has no identity to renew")
         await members.note_renewal(self._store, caller.name, now + self._lifetime, now)
         certificate = self._authority.client_identity(key, caller.name, caller.enrolment, now, self._lifetime)
-        return Grant(certificate=certificate, address=self._address)
+        return Grant(certificate=certificate, address=self._address, fallbacks=self._fallbacks)
 
     async def WhoAmI(self, request: WhoAmIRequest, context: Context) -> WhoAmIResponse:
         caller = peer.get()

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from ctxcert.times import stamp
 from ctxcert.v1.admin_service_pb2 import AuditEntry
-from ctxcert_aggregator.store.core import Sql, insert, moment, ms, next_number, transaction
+from ctxcert_aggregator.store.core import Sql, insert, moment, ms, next_number, query
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ def note(sql: Sql, act: Act, action: str, node: str = "", detail: str = "") -> N
     insert(sql, "audit", sequence=sequence, at_ms=ms(act.now), actor=act.actor, action=action, node=node, detail=detail)
 
 
-@transaction
+@query
 def latest(sql: Sql, limit: int, node: str) -> list[AuditEntry]:
     rows = sql("SELECT * FROM audit WHERE ? IN ('', node) ORDER BY sequence DESC LIMIT ?", node, limit)
     return [

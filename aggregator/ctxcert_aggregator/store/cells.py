@@ -9,9 +9,10 @@ from ctxcert.v1.admin_service_pb2 import NODE_STATE_REMOVED
 from ctxcert.v1.agent_service_pb2 import CellReport, Inventory
 from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.certificate_pb2 import STATUS_STALE
+from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.judge.between_runs import failed_check
 from ctxcert_aggregator.standing import CELL_CHANGED
-from ctxcert_aggregator.store import changes, records, runs
+from ctxcert_aggregator.store import changes, presence, records, runs
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.core import Sql, insert, ms, transaction, update
 from ctxcert_aggregator.store.records import OF_CELL
@@ -22,10 +23,10 @@ def _model(cell: Cell) -> str:
 
 
 @transaction
-def take_inventory(sql: Sql, node: str, inventory: Inventory, now: datetime) -> bool:
-    """True when something has changed that the scheduler cares about."""
+def take_inventory(sql: Sql, node: str, inventory: Inventory, now: datetime, *, whole: bool = True) -> bool:
+    """True when the scheduler should look. `ctxcert certify` reports one model, which says nothing of the others."""
     [known] = sql("SELECT state, inventory FROM nodes WHERE name = ?", node)
-    if known.state == NODE_STATE_REMOVED:
+    if known.state == NODE_STATE_REMOVED or not presence.is_ours(sql, node):  # this one may be older than the last
         return False
     before = sql("SELECT * FROM cells WHERE node = ?", node)
     sql("DELETE FROM cells WHERE node = ?", node)
@@ -41,7 +42,9 @@ def take_inventory(sql: Sql, node: str, inventory: Inventory, now: datetime) -> 
         insert(sql, "cells", node=node, cell_id=cell.id, backend=name, model=_model(cell), **columns)
     for row in before:
         if row.cell_id not in found:
-            _lose(sql, row, inventory, now)
+            _lose(sql, row, inventory, now, whole=whole)
+    for _, report in () if whole else found.values():
+        _end_predecessors(sql, node, report.cell, now)
     summary = Inventory()
     summary.CopyFrom(inventory)
     for backend in summary.backends:
@@ -65,7 +68,19 @@ def _check(sql: Sql, node: str, report: CellReport, now: datetime) -> bool:
     return bool(sentence)
 
 
-def _lose(sql: Sql, row: Any, inventory: Inventory, now: datetime) -> None:
+def _change(before: Cell, after: Cell) -> str:
+    return f"{CELL_CHANGED}: {', '.join(changed_facts(before, after)) or 'its route'}"
+
+
+def _end_predecessors(sql: Sql, node: str, cell: Cell, now: datetime) -> None:
+    where = f"{records.VALID} AND node = ? AND model = ? AND cell_id <> ?"
+    for row in sql(f"SELECT sequence, record FROM records WHERE {where}", node, _model(cell), cell.id):
+        before = Record.FromString(row.record).cell
+        if text_of(before.facts, "backend") == text_of(cell.facts, "backend"):
+            records.end(sql, STATUS_STALE, _change(before, cell), Act(now), "sequence = ?", row.sequence)
+
+
+def _lose(sql: Sql, row: Any, inventory: Inventory, now: datetime, *, whole: bool) -> None:
     backend = next((backend for backend in inventory.backends if backend.name == row.backend), None)
     reports = backend.cells if backend else []
     problems = [  # leaving out those of its other models
@@ -75,7 +90,7 @@ def _lose(sql: Sql, row: Any, inventory: Inventory, now: datetime) -> None:
     ]
     successor = next((report.cell for report in reports if _model(report.cell) == row.model), None)
     if successor:
-        reason = f"{CELL_CHANGED}: {', '.join(changed_facts(Cell.FromString(row.cell), successor)) or 'its route'}"
+        reason = _change(Cell.FromString(row.cell), successor)
     elif problems and all(problem.kind in OUTAGES for problem in problems):
         insert(sql, "cells", **row._asdict() | {"outage": problems[0].message or "the backend does not answer"})
         return
@@ -83,6 +98,7 @@ def _lose(sql: Sql, row: Any, inventory: Inventory, now: datetime) -> None:
         reason = f"the cell cannot be read: {problems[0].message}"
         records.withdraw_evidence(sql, row.node, row.cell_id)  # whatever comes back has to show itself again
     else:
-        reason = records.GONE
-    records.end(sql, STATUS_STALE, reason, Act(now), OF_CELL, row.node, row.cell_id)
+        reason = "the node no longer offers this model" if whole else ""
+    if reason:
+        records.end(sql, STATUS_STALE, reason, Act(now), OF_CELL, row.node, row.cell_id)
     sql(f"DELETE FROM jobs WHERE {OF_CELL}", row.node, row.cell_id)

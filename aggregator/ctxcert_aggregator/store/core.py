@@ -1,94 +1,120 @@
-"""The store's thread, and the decorator that makes a function one transaction on it."""
+"""The store's two threads, and the decorators that make a function one transaction on them."""
 
 import asyncio
+import contextlib
 import functools
-import itertools
-import sqlite3
+import secrets
 import uuid
-from collections import namedtuple
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Concatenate, ParamSpec, Self, TypeVar
 
-from ctxcert.errors import CannotMeasure, ExpectedError
-from ctxcert_aggregator.store.schema import open_database
+from ctxcert.errors import ConfigError, ExpectedError
+from ctxcert_aggregator.store.sql import EVERY_NODE as EVERY_NODE
+from ctxcert_aggregator.store.sql import WORK as WORK
+from ctxcert_aggregator.store.sql import Connection
+from ctxcert_aggregator.store.sql import Sql as Sql
+from ctxcert_aggregator.store.sql import StoreFailed as StoreFailed
+from ctxcert_aggregator.store.sqlite import SqliteConnection
 
 P = ParamSpec("P")
 T = TypeVar("T")
-EVERY_NODE = "*"  # no node can have this name
 
 
 class Refused(ExpectedError):
     """The request is wrong, and would be wrong again. Its transaction is rolled back."""
 
 
-class StoreFailed(CannotMeasure):
-    """Such as on a full disk. The same request may work later."""
-
-
-class Sql:
-    """One transaction."""
-
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
-        self.announced: set[str] = set()
-
-    def __call__(self, statement: str, *values: object) -> list[Any]:
-        """Run one portable statement. Its rows are named tuples."""
-        cursor = self._connection.execute(statement, values)
-        row = _row_type(tuple(column[0] for column in cursor.description or ()))
-        return [row(*values) for values in cursor]
-
-    def announce(self, node: str) -> None:
-        """Once this commits, the store's listeners hear that the node's answers or its access have changed."""
-        self.announced.add(node)
+def connect(location: Path | str, replica: str = "0", *, writes: bool) -> Connection:
+    """To a SQLite file, or to PostgreSQL by its URL. A connection that writes brings the schema up to date."""
+    if isinstance(location, Path):
+        return SqliteConnection(location, replica, writes=writes)
+    try:
+        from ctxcert_aggregator.store.postgres import PostgresConnection
+    except ImportError:
+        raise ConfigError('a PostgreSQL database needs the extra: run pip install ".[postgres]"') from None
+    return PostgresConnection(location, replica, writes=writes)
 
 
 class Store:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="store")
+    """Reads have a thread of their own, so that a dashboard holds up no sample, and no commit a reader."""
+
+    def __init__(self, location: Path | str) -> None:
+        self._location = location
+        self._replica = str(secrets.randbits(31))
+        self._threads = {writes: ThreadPoolExecutor(1, thread_name_prefix="store") for writes in (True, False)}
+        self._connections: dict[bool, Connection] = {}
+        self._hearing: asyncio.Task[None] | None = None
         self.listeners: list[Callable[[str], None]] = []
+        # False while announcements may be lost. What was read before must then not be used again.
+        self.hears_all = isinstance(location, Path)
 
     async def __aenter__(self) -> Self:
-        self._db = await asyncio.wrap_future(self._thread.submit(open_database, self._path))
+        try:
+            for writes, thread in self._threads.items():
+                opening = thread.submit(connect, self._location, self._replica, writes=writes)
+                self._connections[writes] = await asyncio.wrap_future(opening)
+            if isinstance(self._location, str):
+                from ctxcert_aggregator.store.postgres import hear
+
+                self._hearing = asyncio.create_task(hear(self._location, self._replica, self._tell, self._set_hearing))
+        except BaseException:
+            await self.__aexit__()
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._thread.submit(self._db.close)
-        self._thread.shutdown()
+        for writes, thread in self._threads.items():
+            if writes in self._connections:
+                thread.submit(self._connections[writes].close)
+            thread.shutdown()
+        if self._hearing:
+            self._hearing.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await self._hearing
 
-    async def transact(self, body: Callable[[Sql], T]) -> T:
+    def _tell(self, subject: str) -> None:
+        for listener in self.listeners:
+            listener(subject)
+
+    def _set_hearing(self, hears_all: bool) -> None:
+        self.hears_all = hears_all
+        if hears_all:
+            self._tell(EVERY_NODE)
+
+    async def transact(self, body: Callable[[Sql], T], *, writes: bool = True) -> T:
         def atomically() -> T:
-            with self._db.conn as connection:
-                # A deferred one would fail at its first write if a backup had written since its first read.
-                connection.execute("BEGIN IMMEDIATE")
-                result = body(sql := Sql(connection))
-            # From here, since the caller may have been cancelled. They run before it goes on.
-            for listener, node in itertools.product(self.listeners, sql.announced):
-                loop.call_soon_threadsafe(listener, node)
-            return result
+            sql = None
+            try:
+                with self._connections[writes].transaction() as sql:
+                    return body(sql)
+            finally:
+                # From here, since the caller may have been cancelled; and after a failure, since a commit whose
+                # answer was lost may have happened. The listeners run before the caller goes on.
+                for subject in sql.announced if sql else ():
+                    loop.call_soon_threadsafe(self._tell, subject)
 
         loop = asyncio.get_running_loop()
-        try:
-            return await asyncio.wrap_future(self._thread.submit(atomically))
-        except sqlite3.Error as error:
-            raise StoreFailed(f"the store {self._path} failed: {error}") from None
+        return await asyncio.wrap_future(self._threads[writes].submit(atomically))
 
 
 def transaction(body: Callable[Concatenate[Sql, P], T]) -> Callable[Concatenate[Store, P], Awaitable[T]]:
+    return _on_store(body, writes=True)
+
+
+def query(body: Callable[Concatenate[Sql, P], T]) -> Callable[Concatenate[Store, P], Awaitable[T]]:
+    """A transaction that only reads, and so waits for no other."""
+    return _on_store(body, writes=False)
+
+
+def _on_store(body: Callable[Concatenate[Sql, P], T], *, writes: bool) -> Callable[Concatenate[Store, P], Awaitable[T]]:
     @functools.wraps(body)
     async def call(store: Store, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await store.transact(lambda sql: body(sql, *args, **kwargs))
+        return await store.transact(lambda sql: body(sql, *args, **kwargs), writes=writes)
 
     return call
-
-
-@functools.cache
-def _row_type(columns: tuple[str, ...]) -> Any:
-    return namedtuple("Row", columns, rename=True)
 
 
 def insert(sql: Sql, table: str, **columns: object) -> None:

@@ -8,10 +8,10 @@ from ctxcert.v1.bundle_pb2 import Bundle, Dossier
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.store import keys, ladders, records
 from ctxcert_aggregator.store.audit import Act
-from ctxcert_aggregator.store.core import Refused, Sql, transaction
+from ctxcert_aggregator.store.core import Refused, Sql, query
 
 
-@transaction
+@query
 def bundle(sql: Sql, sequence: int, secret: bytes, act: Act) -> Bundle:
     row = records.find(sql, sequence)
     provenance = Record.FromString(row.record).provenance

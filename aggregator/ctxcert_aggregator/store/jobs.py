@@ -10,8 +10,8 @@ from ctxcert.v1.control_service_pb2 import CertifyRequest
 from ctxcert.v1.policy_pb2 import LEVEL_QUICK, Level, Profile
 from ctxcert_aggregator.schedule import queue
 from ctxcert_aggregator.schedule.queue import Job, OpenRun, Queue
-from ctxcert_aggregator.store import records
-from ctxcert_aggregator.store.core import Refused, Sql, insert, moment, ms, new_id, transaction
+from ctxcert_aggregator.store import presence, records
+from ctxcert_aggregator.store.core import Refused, Sql, insert, moment, ms, new_id, query, transaction
 
 _STALE_A_DAY = 3
 _NOW_LASTS = timedelta(hours=12)  # a retry, or a node that was away, must not disturb users days later
@@ -103,8 +103,9 @@ def read(sql: Sql, now: datetime) -> Queue:
             labels=dict(Hello.FromString(row.hello or b"").labels),
             paused=row.state == NODE_STATE_PAUSED,
             hindrance=Inventory.FromString(row.inventory or b"").hindrance,
+            is_ours=row.replica == sql.replica,
         )
-        for row in sql("SELECT name, state, hello, inventory FROM nodes WHERE name IN (SELECT node FROM jobs)")
+        for row in sql("SELECT name, state, hello, inventory, replica FROM nodes WHERE name IN (SELECT node FROM jobs)")
     }
     unsettled = {row.series_id for row in sql("SELECT series_id FROM runs WHERE ending IS NULL")}
     jobs = [
@@ -133,7 +134,7 @@ def read(sql: Sql, now: datetime) -> Queue:
         row.node: OpenRun(row.id, row.job_id, leased=row.lease_ends_ms > ms(now))
         for row in sql("SELECT id, node, job_id, lease_ends_ms FROM runs WHERE ending IS NULL")
     }
-    return Queue(jobs, open_runs)
+    return Queue(jobs, open_runs, presence.connected_elsewhere(sql))
 
 
-read_queue = transaction(read)
+read_queue = query(read)

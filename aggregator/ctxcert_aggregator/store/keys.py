@@ -15,7 +15,7 @@ from ctxcert.times import stamp
 from ctxcert.v1.envelope_pb2 import Envelope, SigningKey
 from ctxcert_aggregator.store import changes
 from ctxcert_aggregator.store.audit import Act, note
-from ctxcert_aggregator.store.core import Sql, insert, next_number, transaction, update
+from ctxcert_aggregator.store.core import Sql, insert, next_number, query, transaction, update
 
 NO_SECRET = b"none"  # for `ctxcert certify`, whose store is private to one user and has no authority beside it
 _RECORDS_AT_ONCE = 500
@@ -25,7 +25,7 @@ def public(sql: Sql) -> list[SigningKey]:
     return [SigningKey.FromString(row.public) for row in sql("SELECT public FROM signing_keys ORDER BY position")]
 
 
-listed = transaction(public)
+listed = query(public)
 
 
 def endorsements(keys: list[SigningKey]) -> list[Envelope]:
@@ -79,7 +79,16 @@ def prepare(sql: Sql, secret: bytes, act: Act) -> None:
     if not public(sql):
         _add(sql, secret, None, act)
         _sign_again(sql, secret, None)
+    elif _opens(sql, NO_SECRET) and not _opens(sql, secret):  # the store of `ctxcert certify` is becoming a fleet's
+        _add(sql, secret, signer(sql, NO_SECRET), act)
     signer(sql, secret)
+
+
+def _opens(sql: Sql, secret: bytes) -> bool:
+    try:
+        return bool(signer(sql, secret))
+    except ConfigError:
+        return False
 
 
 @transaction

@@ -1,7 +1,7 @@
 """One job's way up its ladder: its evidence, its next run, and its outcome.
 
-The judge works between these transactions, so each one checks that the job is still there. Whatever
-invalidates a job's evidence deletes the job.
+The judge works between these transactions, so each one checks that the job is still there, and that no
+other replica has taken over its node. Whatever invalidates a job's evidence deletes the job.
 """
 
 import json
@@ -20,7 +20,7 @@ from ctxcert_aggregator.judge.record import LIFETIME
 from ctxcert_aggregator.schedule.queue import ATTENDED, backoff
 from ctxcert_aggregator.store import records
 from ctxcert_aggregator.store.audit import Act
-from ctxcert_aggregator.store.core import Sql, insert, ms, new_id, transaction, update
+from ctxcert_aggregator.store.core import WORK, Sql, insert, ms, new_id, transaction, update
 from ctxcert_aggregator.store.runs import LEASE
 
 # Long enough to resume a job or try other budgets; short enough that the host is still as it was.
@@ -32,7 +32,8 @@ def workload_key(workload: Workload) -> str:
 
 
 def _job(sql: Sql, job_id: str) -> Any:
-    return next(iter(sql("SELECT * FROM jobs WHERE id = ?", job_id)), None)
+    ours = sql("SELECT jobs.* FROM jobs JOIN nodes ON name = node WHERE id = ? AND replica = ?", job_id, sql.replica)
+    return next(iter(ours), None)
 
 
 def read_series(sql: Sql, series_id: str, job_id: str = "") -> tuple[list[Sample], list[PastRun]]:
@@ -120,6 +121,7 @@ def carry_on(sql: Sql, job_id: str, failed: tuple[int, str] | None, not_before: 
     if not (job := _job(sql, job_id)):
         return
     update(sql, "jobs", ("id", job.id), unjudged=0, not_before_ms=max(job.not_before_ms, ms(not_before)))
+    sql.announce(WORK)
     if failed:
         where = f"{records.OF_PROFILE} AND (certified_context >= ? OR provisional_context >= ?)"
         key = (job.node, job.cell_id, job.profile_name, failed[0], failed[0])
@@ -151,6 +153,7 @@ def _set_back(sql: Sql, job: Any, why: str, now: datetime) -> None:
     failures = job.failures + 1
     columns = {"failures": failures, "ignores_windows": 0, "setback": why, "not_before_ms": ms(now + backoff(failures))}
     update(sql, "jobs", ("id", job.id), unjudged=0, **columns)
+    sql.announce(WORK)
 
 
 @transaction
@@ -161,6 +164,9 @@ def conclude(
     job = _job(sql, job_id)
     if not job or not is_settled(sql, job.series_id):
         return None
+    ran = [row.id for row in sql("SELECT id FROM runs WHERE series_id = ? ORDER BY position", job.series_id)]
+    if (ran, job.level) != (list(finding.record.provenance.run_ids), finding.record.level):
+        return None  # the node went to another replica and came back while this was being judged
     data = records.add(sql, finding, job.series_id, secret, now)
     if job.cause != ATTENDED and retry:
         _set_back(sql, job, finding.record.summary, now)

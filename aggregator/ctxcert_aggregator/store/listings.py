@@ -14,7 +14,7 @@ from ctxcert_aggregator.judge import outliers
 from ctxcert_aggregator.schedule import queue
 from ctxcert_aggregator.schedule.flags import Report
 from ctxcert_aggregator.store import jobs, records
-from ctxcert_aggregator.store.core import Sql, moment, ms, transaction
+from ctxcert_aggregator.store.core import Sql, moment, ms, query
 
 _ENOUGH_PEERS = 32  # for a median
 
@@ -62,7 +62,7 @@ def _slow(sql: Sql, now: datetime, cell_id: str = "") -> dict[int, list[Flag]]:
     return flags
 
 
-@transaction
+@query
 def certificates(sql: Sql, request: ListCertificatesRequest, now: datetime) -> list[Certificate]:
     rows = sql(
         "SELECT records.*, hello, state, cells.backend FROM records JOIN nodes ON name = records.node"
@@ -83,7 +83,7 @@ def certificates(sql: Sql, request: ListCertificatesRequest, now: datetime) -> l
     return listed
 
 
-@transaction
+@query
 def certificate(sql: Sql, sequence: int, now: datetime) -> GetCertificateResponse:
     row = records.find(sql, sequence)
     found = _certificate(row, now)
@@ -96,7 +96,7 @@ def certificate(sql: Sql, sequence: int, now: datetime) -> GetCertificateRespons
     return GetCertificateResponse(certificate=found, history=[_certificate(past, now) for past in history])
 
 
-@transaction
+@query
 def fleet(sql: Sql, now: datetime) -> Fleet:
     slow, flags = _slow(sql, now), defaultdict[str, list[Flag]](list)
     for row in sql(f"SELECT sequence, node FROM records WHERE {records.VALID}"):

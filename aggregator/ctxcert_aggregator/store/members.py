@@ -14,7 +14,7 @@ from ctxcert.v1.certificate_pb2 import STATUS_REVOKED, STATUS_STALE, Status
 from ctxcert.v1.identity_service_pb2 import ROLE_AGENT, JoinRequest, Role
 from ctxcert_aggregator.store import changes, records, runs
 from ctxcert_aggregator.store.audit import Act, note
-from ctxcert_aggregator.store.core import Refused, Sql, insert, moment, ms, new_id, transaction, update
+from ctxcert_aggregator.store.core import WORK, Refused, Sql, insert, moment, ms, new_id, query, transaction, update
 
 _ACTIONS = {NODE_STATE_ACTIVE: "node.resume", NODE_STATE_PAUSED: "node.pause", NODE_STATE_REMOVED: "node.remove"}
 
@@ -95,6 +95,7 @@ def enrol(sql: Sql, request: JoinRequest, key_pin: str, expires: datetime, now: 
         generation=0,
         generation_nonce="",
         copy_seen_ms=None,
+        replica="",
     )
     changes.touch(sql, name)
     note(sql, Act(now, name), "node.join", name, f"role {label(Role, token.role)}, token {token.id}")
@@ -115,7 +116,7 @@ def _good_token(sql: Sql, request: JoinRequest, now: datetime) -> Any:
     return token
 
 
-@transaction
+@query
 def admit(sql: Sql, name: str, enrolment: str) -> Member:
     rows = sql("SELECT role, state, enrolment FROM nodes WHERE name = ?", name)
     if not rows:
@@ -146,7 +147,9 @@ def add_local_node(sql: Sql, name: str) -> None:
 @transaction
 def greet(sql: Sql, hello: Hello, rival_connected: bool, now: datetime) -> str | None:
     """Why the agent is not welcome, if it is not. A higher generation is always welcome, as after a restore."""
-    [node] = sql("SELECT generation, generation_nonce, copy_seen_ms, hello FROM nodes WHERE name = ?", hello.node)
+    [node] = sql("SELECT * FROM nodes WHERE name = ?", hello.node)
+    if node.hello and Hello.FromString(node.hello).process != hello.process and node.connected:
+        rival_connected |= node.replica in sql.live_replicas() - {sql.replica}
     is_retry = (hello.generation, hello.generation_nonce) == (node.generation, node.generation_nonce)
     if rival_connected or not (hello.generation > node.generation or is_retry):
         if node.copy_seen_ms is None:
@@ -163,7 +166,9 @@ def greet(sql: Sql, hello: Hello, rival_connected: bool, now: datetime) -> str |
         generation=hello.generation,
         generation_nonce=hello.generation_nonce,
         hello=hello.SerializeToString(),
+        replica=sql.replica,
     )
+    sql.announce(WORK)
     if node.hello and Hello.FromString(node.hello).machine != hello.machine:
         _disown(sql, hello.node, STATUS_STALE, "the node is now another machine", Act(now))
     runs.abandon(sql, hello.node, but=hello.spooled_run_id)
@@ -185,11 +190,12 @@ def set_state(sql: Sql, name: str, state: NodeState.ValueType, act: Act) -> None
         raise Refused(f"{name} is not an agent, so there is nothing to pause; remove it to end its access")
     update(sql, "nodes", ("name", name), state=state)
     note(sql, act, _ACTIONS[state], name)
+    sql.announce(WORK)
     if state == NODE_STATE_REMOVED:
         _disown(sql, name, STATUS_REVOKED, "the node was removed", act)
         sql("DELETE FROM cells WHERE node = ?", name)
         sql("DELETE FROM tokens WHERE name = ? OR created_by = ?", name, name)
-        update(sql, "nodes", ("name", name), removed_ms=ms(act.now))
+        update(sql, "nodes", ("name", name), removed_ms=ms(act.now), replica="")
 
 
 def _disown(sql: Sql, name: str, status: Status.ValueType, reason: str, act: Act) -> None:

@@ -11,7 +11,7 @@ from ctxcert.v1.certificate_pb2 import STATUS_REVOKED, Status
 from ctxcert.v1.policy_pb2 import LEVEL_FULL
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.store import records
-from ctxcert_aggregator.store.core import Sql, moment, transaction
+from ctxcert_aggregator.store.core import Sql, moment, query
 
 _SELECT = (
     "SELECT sequence, node, cell_id, model, profile_name, certified_context, provisional_context,"
@@ -60,7 +60,7 @@ def _issued(row: Any, now: datetime) -> Issued:
     )
 
 
-@transaction
+@query
 def inventory(sql: Sql, now: datetime) -> Inventoried:
     nodes = sql("SELECT name, inventory FROM nodes WHERE state <> ?", NODE_STATE_REMOVED)
     return Inventoried(
@@ -71,7 +71,7 @@ def inventory(sql: Sql, now: datetime) -> Inventoried:
     )
 
 
-@transaction
+@query
 def particulars(sql: Sql, sequences: Sequence[int]) -> dict[int, Particulars]:
     rows = sql(f"SELECT * FROM records WHERE sequence IN ({', '.join('?' * len(sequences))})", *sequences)
     return {row.sequence: Particulars(Record.FromString(row.record).fits_context, _fallen(sql, row)) for row in rows}
@@ -96,14 +96,14 @@ def _fallen(sql: Sql, row: Any) -> int:
     return 0
 
 
-@transaction
+@query
 def history(sql: Sql, node: str, model: str, profile_name: str, limit: int, now: datetime) -> list[Issued]:
     """Newest first."""
     where = "node = ? AND model = ? AND profile_name = ? ORDER BY sequence DESC LIMIT ?"
     return [_issued(row, now) for row in sql(f"{_SELECT} WHERE {where}", node, model, profile_name, limit)]
 
 
-@transaction
+@query
 def all_issued(sql: Sql, now: datetime) -> list[Issued]:
     """Oldest first."""
     return [_issued(row, now) for row in sql(f"{_SELECT} ORDER BY sequence")]

@@ -15,7 +15,7 @@ from ctxcert_aggregator.judge.record import JUDGE_VERSION
 from ctxcert_aggregator.schedule import queue
 from ctxcert_aggregator.store import changes, jobs, ladders, records
 from ctxcert_aggregator.store.audit import Act, note
-from ctxcert_aggregator.store.core import Refused, Sql, insert, ms, transaction
+from ctxcert_aggregator.store.core import WORK, Refused, Sql, insert, ms, query, transaction
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def _profiles(sql: Sql) -> list[Profile]:
     return [Profile.FromString(row.profile) for row in sql("SELECT profile FROM profiles ORDER BY name")]
 
 
-profiles = transaction(_profiles)
+profiles = query(_profiles)
 
 
 def _affected(sql: Sql, wanted: Sequence[Profile], now: datetime) -> list[Affected]:
@@ -67,10 +67,10 @@ def _is_judged_under(row: Any, profile: Profile) -> bool:
     return record.profile == profile and record.provenance.judge_version == JUDGE_VERSION
 
 
-affected = transaction(_affected)
+affected = query(_affected)
 
 
-@transaction
+@query
 def evidence_for(sql: Sql, item: Affected, level: Level.ValueType) -> Evidence | None:
     if not item.profile or not item.basis or not ladders.is_settled(sql, item.basis.series_id):
         return None
@@ -121,6 +121,7 @@ def recertify(sql: Sql, request: RecertifyRequest, level: Level.ValueType, act: 
         note(sql, act, "cell.recertify", row.node, f"{row.model} ({row.cell_id}){', now' * request.now}")
     if not chosen:
         raise Refused("no cell matches; `ctxcert certs list` and `ctxcert nodes list` show what there is")
+    sql.announce(WORK)
     return chosen
 
 

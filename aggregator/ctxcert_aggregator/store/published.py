@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from ctxcert.facts import offering
+from ctxcert.facts import offering, text_of
 from ctxcert.v1.answer_pb2 import Answer
 from ctxcert.v1.cell_pb2 import Cell
-from ctxcert.v1.certificate_pb2 import STATUS_REVOKED, STATUS_STALE, STATUS_VALID
+from ctxcert.v1.certificate_pb2 import STATUS_REVOKED, STATUS_STALE
 from ctxcert.v1.certificate_service_pb2 import Ended
 from ctxcert.v1.identity_service_pb2 import ROLE_AGENT
 from ctxcert.v1.policy_pb2 import Profile
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator import standing
 from ctxcert_aggregator.standing import Standing
-from ctxcert_aggregator.store import changes, keys, records
-from ctxcert_aggregator.store.core import Sql, moment, ms, transaction
+from ctxcert_aggregator.store import changes, keys
+from ctxcert_aggregator.store.core import Sql, moment, ms, query, transaction
 
 _LATEST = "SELECT records.*, withdrawn FROM records JOIN series ON series.id = series_id WHERE latest = 1"
 
@@ -25,7 +25,7 @@ def _standing(row: Any) -> Standing:
     return Standing(Record.FromString(row.record), signed, row.status, row.status_reason, bool(row.withdrawn))
 
 
-@transaction
+@query
 def answers(sql: Sql, node: str, now: datetime) -> list[Answer]:
     """One for each cell and profile, and one for each model that has gone, until its record would have expired."""
     endorsements = keys.endorsements(keys.public(sql))
@@ -62,26 +62,22 @@ def _answers(sql: Sql, node: str, now: datetime) -> Iterator[Answer]:
         yield standing.answer_of(past, current=False)
 
 
-@transaction
+@query
 def last_certified(sql: Sql) -> list[Answer]:
-    """For the store of `ctxcert certify`, which hears of one model at a time and takes the others for gone."""
-    seen = {offering(Cell.FromString(row.cell).facts)[:2]: row.cell_id for row in sql("SELECT * FROM cells")}
+    """For the store of `ctxcert certify`, which has no profiles in force and knows only of the last cell."""
     newest = {}
     for row in sql(f"{_LATEST} ORDER BY sequence"):
-        past = _standing(row)
-        model = offering(past.record.cell.facts)[:2]
-        if past.reason == records.GONE and seen.get(model, row.cell_id) == row.cell_id:
-            past = Standing(past.record, past.envelope, STATUS_VALID, "", past.withdrawn)
-        newest[model, row.profile_name] = standing.answer_of(past, current=True)
+        answer = standing.answer_of(_standing(row), current=True)
+        newest[row.node, text_of(answer.facts, "backend"), row.model, row.profile_name] = answer
     return list(newest.values())
 
 
-@transaction
+@query
 def nodes(sql: Sql) -> list[str]:
     return sorted(row.name for row in sql("SELECT name FROM nodes WHERE role = ?", ROLE_AGENT))
 
 
-@transaction
+@query
 def since(sql: Sql, node: str, cursor: int) -> tuple[int, dict[str, list[Ended]]]:
     """The present revision, and the nodes that have changed, each with its records that ended."""
     [(revision,)] = sql("SELECT value FROM counters WHERE name = 'revision'")

@@ -17,7 +17,6 @@ from ctxcert_aggregator.store.core import Refused, Sql, insert, ms, next_number,
 VALID = f"latest = 1 AND status = {STATUS_VALID}"  # or expired, which is never stored
 OF_CELL = "node = ? AND cell_id = ?"
 OF_PROFILE = "node = ? AND cell_id = ? AND profile_name = ?"
-GONE = "the node no longer offers this model"
 
 
 def status_of(row: Any, now: datetime) -> Status.ValueType:

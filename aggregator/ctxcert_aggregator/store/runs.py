@@ -8,7 +8,7 @@ from ctxcert.v1.run_pb2 import Run, RunEnd
 from ctxcert.v1.sample_pb2 import ERROR_KIND_BUSY, ERROR_KIND_CELL_CHANGED, TURN_KIND_LOAD, TURN_KIND_PRIME, Sample
 from ctxcert_aggregator.judge.intake import problem_with_sample
 from ctxcert_aggregator.schedule.queue import ATTENDED, backoff
-from ctxcert_aggregator.store.core import Refused, Sql, insert, ms, transaction, update
+from ctxcert_aggregator.store.core import WORK, Refused, Sql, insert, ms, query, transaction, update
 
 LEASE = timedelta(minutes=10)
 _CRASHES_TO_BACK_OFF = 5
@@ -73,6 +73,7 @@ def end_run(sql: Sql, node: str, end: RunEnd, now: datetime) -> None:
         end.error.kind, end.error.message = ERROR_KIND_CELL_CHANGED, lost
     void = end.error.kind == ERROR_KIND_CELL_CHANGED
     update(sql, "runs", ("id", row.id), ending=end.SerializeToString(), void=int(void))
+    sql.announce(WORK)
     job = next(iter(sql("SELECT * FROM jobs WHERE id = ?", row.job_id)), None)
     deferred = job and job.cause != ATTENDED and end.error.kind == ERROR_KIND_BUSY
     if job and deferred:
@@ -110,7 +111,7 @@ def _defer(sql: Sql, job: Any, why: str, progressed: bool, now: datetime) -> Non
     )
 
 
-@transaction
+@query
 def open_run(sql: Sql, node: str) -> tuple[Run, str | None] | None:
     """The run, and the job that still wants it."""
     rows = sql("SELECT run, job_id FROM runs WHERE node = ? AND ending IS NULL", node)

@@ -1,20 +1,10 @@
-"""Opening a SQLite store and bringing its schema up to date."""
+"""The store's tables, as migrations that SQLite and PostgreSQL share."""
 
-import sqlite3
-from pathlib import Path
-
-from sqlite_utils import Database, Migrations
-
-from ctxcert.errors import ConfigError
-
-# Released migrations never change; a new one goes at the end.
-migrations = Migrations("ctxcert")
 STORE_FILE = "ctxcert.db"
 
-
-@migrations()
-def create_tables(db: Database) -> None:
-    for statement in (
+# Released migrations never change; a new one goes at the end.
+MIGRATIONS = {
+    "create_tables": (
         """CREATE TABLE tokens (
             id TEXT PRIMARY KEY,
             secret_digest TEXT NOT NULL UNIQUE,
@@ -143,13 +133,8 @@ def create_tables(db: Database) -> None:
         )""",
         "CREATE TABLE counters (name TEXT PRIMARY KEY, value BIGINT NOT NULL)",
         "INSERT INTO counters VALUES ('record', 0), ('audit', 0)",
-    ):
-        db.execute(statement)
-
-
-@migrations()
-def publish_records(db: Database) -> None:
-    for statement in (
+    ),
+    "publish_records": (
         # `private` is encrypted, and only the newest key has it.
         "CREATE TABLE signing_keys (position BIGINT PRIMARY KEY, public BLOB NOT NULL, private BLOB)",
         "ALTER TABLE records ADD COLUMN signature BLOB",
@@ -161,34 +146,27 @@ def publish_records(db: Database) -> None:
         "CREATE INDEX records_by_expiry ON records (expires_ms) WHERE latest = 1",
         "CREATE INDEX nodes_by_revision ON nodes (revision)",
         "INSERT INTO counters VALUES ('revision', 0), ('key', 0), ('expiries_told_ms', 0)",
-    ):
-        db.execute(statement)
+    ),
+    "share_between_replicas": (
+        # The process that judges the node's evidence and leases its runs, and whether its agent is connected there.
+        "ALTER TABLE nodes ADD COLUMN replica TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE nodes ADD COLUMN connected INTEGER NOT NULL DEFAULT 0",
+        "CREATE INDEX latest_records_by_node ON records (node, expires_ms) WHERE latest = 1",
+    ),
+}
 
-
-def open_database(path: Path) -> Database:
-    try:
-        db = Database(sqlite3.connect(path, timeout=30), execute_plugins=False)
-    except sqlite3.Error as error:
-        raise ConfigError(f"cannot open the store {path}: {error}") from None
-    try:
-        _refuse_foreign(db, path)
-        db.enable_wal()
-        db.execute("PRAGMA foreign_keys = ON")
-        db.execute("PRAGMA synchronous = FULL")  # an acknowledged sample survives a power cut
-        migrations.apply(db)
-    except (sqlite3.Error, ConfigError) as error:
-        db.close()
-        if isinstance(error, ConfigError):
-            raise
-        raise ConfigError(f"cannot use the store {path}: {error}; move it away or pass another --state-dir") from None
-    return db
-
-
-def _refuse_foreign(db: Database, path: Path) -> None:
-    """sqlite-utils ignores migrations that it does not know, and we would then write in an older format."""
-    tables = set(db.table_names())
-    if tables and migrations.migrations_table not in tables:
-        raise ConfigError(f"{path} is some other program's database; pass another --state-dir")
-    ours = {migration.name for migration in migrations._migrations}
-    if tables and (unknown := [past.name for past in migrations.applied(db) if past.name not in ours]):
-        raise ConfigError(f"{path} was written by a newer ctxcert (it has the migration {unknown[0]}); upgrade ctxcert")
+# Each with its primary key, and after the tables that it refers to.
+TABLES = {
+    "counters": "name",
+    "tokens": "id",
+    "nodes": "name",
+    "cells": "node, cell_id",
+    "profiles": "name",
+    "series": "id",
+    "jobs": "id",
+    "runs": "id",
+    "samples": "run_id, position",
+    "records": "sequence",
+    "audit": "sequence",
+    "signing_keys": "position",
+}

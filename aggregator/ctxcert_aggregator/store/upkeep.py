@@ -39,7 +39,7 @@ def snapshot(store: Path, copy: Path, act: Act) -> None:
     try:
         with contextlib.closing(sqlite3.connect(f"{store.resolve().as_uri()}?mode=rw", uri=True, timeout=30)) as live:
             with contextlib.suppress(sqlite3.OperationalError), live:  # a full disk is no reason to refuse a backup
-                note(Sql(live), act, "aggregator.backup")
+                note(Sql(live.execute), act, "aggregator.backup")
             live.execute("VACUUM INTO ?", (str(copy),))
     except sqlite3.Error as error:
         raise StoreFailed(f"cannot copy the store {store}: {error}") from None

@@ -37,7 +37,7 @@ def _own_labels(_: click.Context, __: click.Parameter, pairs: tuple[tuple[str, s
     return dict(pairs)
 
 
-def _nearest_way_in() -> Path:
+def nearest_way_in() -> Path:
     here = state_of("aggregator")
     return login_dir() if not os.path.lexists(here / ADMIN_SOCKET) and os.path.lexists(login_dir()) else here
 
@@ -47,7 +47,7 @@ def admin_options(command: Command) -> Command:
     return click.option(
         "--state-dir",
         type=click.Path(file_okay=False, readable=False, path_type=Path),
-        default=_nearest_way_in,
+        default=nearest_way_in,
         help="The aggregator's state directory, or one that `ctxcert login` filled. [default: whichever is here]",
     )(command)
 

@@ -49,13 +49,13 @@ def init(address: str | None, from_backup: BinaryIO | None, config: Path, state_
     act = Act(datetime.now(UTC), f"local:{user_name()}")
     become_owner(state_dir)
     if from_backup:
-        asyncio.run(state.restore(state_dir, from_backup, act))
+        asyncio.run(state.restore(state_dir, from_backup, act, settings.database))
         click.echo("Restored. Every certificate is stale until it is measured again, and every token is void.")
         click.echo("Nodes that joined after the backup must join again. Remove again any that you removed after it.")
     elif state.is_initialised(state_dir):
         click.echo(f"{state_dir} holds an aggregator already; nothing was changed.")
     else:
-        asyncio.run(state.initialise(state_dir, act))
+        asyncio.run(state.initialise(state_dir, act, settings.database))
         click.echo(f"Initialised {state_dir}. Agents need to reach TCP ports {' and '.join(map(str, settings.ports))}.")
         click.echo("Next: start `ctxcert aggregator run`, then `ctxcert token create`.")
 
@@ -83,11 +83,36 @@ def run(config: Path, state_dir: Path) -> None:
 
 @aggregator.command(epilog="Example: ctxcert aggregator backup /srv/backups/ctxcert.tar.gz")
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@config_option("aggregator")
 @state_option("aggregator")
-def backup(file: Path, state_dir: Path) -> None:
+def backup(file: Path, config: Path, state_dir: Path) -> None:
     """Write the store and the authority's key to FILE. The aggregator may keep running."""
+    from ctxcert.config import load_toml
+    from ctxcert_aggregator.config import AggregatorConfig
     from ctxcert_aggregator.state_dir import back_up
     from ctxcert_aggregator.store.audit import Act
+    from ctxcert_aggregator.store.schema import STORE_FILE
 
-    back_up(state_dir, file, Act(datetime.now(UTC), f"local:{user_name()}"))
+    elsewhere = not os.path.lexists(state_dir / STORE_FILE) and os.path.lexists(config)
+    database = load_toml(config, AggregatorConfig).database if elsewhere else None
+    back_up(state_dir, file, Act(datetime.now(UTC), f"local:{user_name()}"), database)
     click.echo(f"Wrote {file}. It holds the authority's key, so keep it as you would a password.")
+
+
+@aggregator.command(name="move-store", epilog="Example: ctxcert aggregator move-store")
+@config_option("aggregator")
+@state_option("aggregator")
+def move_store(config: Path, state_dir: Path) -> None:
+    """Move the SQLite store into the empty PostgreSQL database that the config names. Stop the aggregator first."""
+    from ctxcert.config import load_toml
+    from ctxcert_aggregator import state_dir as state
+    from ctxcert_aggregator.config import AggregatorConfig
+    from ctxcert_aggregator.store.audit import Act
+
+    if not (database := load_toml(config, AggregatorConfig).database):
+        raise ConfigError(f"{config} has no `database`; set it to the URL of an empty PostgreSQL database")
+    act = Act(datetime.now(UTC), f"local:{user_name()}")
+    become_owner(state_dir)
+    counts = state.move_store(state_dir, database, act)
+    click.echo(f"Moved {counts['records']} records, {counts['samples']} samples and {counts['nodes']} nodes.")
+    click.echo(f"Every row was read back and compared. The old store is kept as {state_dir / state.MOVED_FILE}.")

@@ -256,21 +256,27 @@ class Welcome(_message.Message):
 
     SENT_AT_FIELD_NUMBER: _builtins.int
     LEASE_S_FIELD_NUMBER: _builtins.int
+    ADDRESSES_FIELD_NUMBER: _builtins.int
     lease_s: _builtins.float
     """How long a run may go on while the aggregator is out of reach."""
     @_builtins.property
     def sent_at(self) -> _timestamp_pb2.Timestamp:
         """The aggregator's clock."""
 
+    @_builtins.property
+    def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Where the aggregator's replicas are, this one first."""
+
     def __init__(
         self,
         *,
         sent_at: _timestamp_pb2.Timestamp | None = ...,
         lease_s: _builtins.float = ...,
+        addresses: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sent_at", b"sent_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_s", b"lease_s", "sent_at", b"sent_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "lease_s", b"lease_s", "sent_at", b"sent_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
