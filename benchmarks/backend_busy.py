@@ -6,22 +6,16 @@ its exit, with an empty state directory.
 
 import argparse
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.one_host import certify, demo_engine
-from ctxcert.v1.sample_pb2 import Sample
+from benchmarks.one_host import busy_s, certify, demo_engine
 from ctxcert_cli.demo.setup import DEMO_POLICY
-
-
-def busy_s(samples: Sequence[Sample]) -> float:
-    return sum(sample.prefill_ms + sample.decode_ms for sample in samples) / 1000
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--contenox", metavar="PATH", help="go through it, and not --raw")
-    parser.add_argument("--tiers", default="512,1k,2k")
+    parser.add_argument("--tiers", default="512,1k")
     parser.add_argument("--level", choices=["quick", "full"], default="full")
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()

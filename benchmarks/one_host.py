@@ -6,7 +6,7 @@ import sqlite3
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,11 @@ def certify(state_dir: Path, *arguments: object) -> Certification:
         stored = dict(db.execute("SELECT run_id || '/' || position, sample FROM samples"))
     samples = [Sample.FromString(stored[name]) for name in record["provenance"]["sample_ids"]]
     return Certification(launched_at, wall_s, record, samples)
+
+
+def busy_s(samples: Sequence[Sample]) -> float:
+    """By the engine's own clock."""
+    return sum(sample.prefill_ms + sample.decode_ms for sample in samples) / 1000
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ class Endpoint:
             self.host,
             self.port,
             ssl=_trusted_roots() if self.tls else None,
-            happy_eyeballs_delay=_NEXT_ADDRESS_S,
+            happy_eyeballs_delay=None if self.host.replace(".", "").isdigit() else _NEXT_ADDRESS_S,
         )
         return transport
 

@@ -120,6 +120,19 @@ def test_probes_are_extended_only_near_the_limit(wrong, asked):
     assert certify(model, agentic(1), level=LEVEL_QUICK).tiers[0].quality.total.count == asked
 
 
+def test_probes_that_are_sure_to_be_needed_share_a_run_and_the_edit_takes_the_cached_document():
+    only_lookups = Model(right=lambda tier, probe: probe.kind == pb.PROBE_KIND_LOOKUP)
+
+    runs = [past.run for past in measure(only_lookups, agentic(1), level=LEVEL_QUICK).runs[2:]]
+
+    probe, edit = pb.TURN_KIND_PROBE, pb.TURN_KIND_EDIT
+    assert [(run.short_context, [(step.kind, step.document) for step in run.steps]) for run in runs] == [
+        (True, [(probe, 0), (probe, 1)]),
+        (True, [(probe, 2), (probe, 3)]),
+        (False, [(probe, 0), (probe, 1), (edit, 1)]),
+    ]
+
+
 def test_a_depth_without_a_hit_fails_whatever_the_score():
     profile = agentic(1)
     profile.quality.keep = 0.6

@@ -40,6 +40,7 @@ class Monitor:
         self._on_cpu = bool(devices) and not self._accelerators
         self._watches: list[_Watch] = []
         self._lost: list[str] = []
+        self._last_seen: list[psutil.Process] = []  # finding them means reading every process of the host
         self._cpu_before: tuple[float, float, float] | None = None
         self._stack = contextlib.ExitStack()
         self._lock = threading.Lock()
@@ -72,7 +73,7 @@ class Monitor:
         self._cpu_before = None
         if self._on_cpu:
             with _unreadable:
-                self._cpu_before = self._cpu_seconds(self._backend_processes())
+                self._cpu_before = self._cpu_seconds(self._last_seen or self._backend_processes())
 
     def end(self) -> DeviceReading:
         reading = DeviceReading(devices=[DeviceState(id=name, lost=True) for name in self._lost])
@@ -138,7 +139,7 @@ class Monitor:
         return found
 
     def _read_cpu(self, reading: DeviceReading) -> None:
-        backend = self._backend_processes()
+        backend = self._last_seen = self._backend_processes()
         if resident := sum(process.memory_info().rss for process in backend):
             reading.backend_memory_bytes = resident
         if self._cpu_before and backend:

@@ -60,6 +60,7 @@ class Need:
 
     step: Step
     short_context: bool = False
+    documents: int = 1  # that it is sure to be needed on, counting up from its own
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """Turning the ladder's needs into the next run."""
 
+import copy
 import math
 
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.policy_pb2 import Budget
 from ctxcert.v1.run_pb2 import STAGE_CONFIRM, Run, Step
-from ctxcert_aggregator.judge.evidence import FAIL, Evidence
+from ctxcert_aggregator.judge.evidence import FAIL, Evidence, Need
 from ctxcert_aggregator.judge.forecast import expected_turn_ms
 from ctxcert_aggregator.judge.ladder import Ladder
 
@@ -57,7 +58,7 @@ def _steps(evidence: Evidence, ladder: Ladder, earlier: list[pb.Sample]) -> list
     wanted = {need.step.kind: need.step for need in ladder.needs}
     cold, warm = wanted.get(pb.TURN_KIND_COLD), wanted.get(pb.TURN_KIND_WARM)
     if not cold and not warm:
-        return [ladder.needs[0].step]
+        return _first_need(ladder.needs[0], wanted.get(pb.TURN_KIND_EDIT))
     # Opening the model empties the cache, so it is done only where the cache is of no use anyway.
     steps = [Step(kind=pb.TURN_KIND_LOAD, count=1)] if cold or not earlier else []
     if cold:
@@ -70,7 +71,24 @@ def _steps(evidence: Evidence, ladder: Ladder, earlier: list[pb.Sample]) -> list
         steps.append(Step(kind=warm.kind, count=count, evidence_before=warm.evidence_before))
         if not any(turn.kind == pb.TURN_KIND_NEW_SESSION for turn in earlier):
             steps.append(Step(kind=pb.TURN_KIND_NEW_SESSION, count=1))
+        is_last_block = ladder.stage == STAGE_CONFIRM and count == warm.count
+        if is_last_block and (history := wanted.get(pb.TURN_KIND_HISTORY)):
+            steps.append(history)
     return steps
+
+
+def _first_need(need: Need, edit: Step | None) -> list[Step]:
+    """A tier's first probes take the edit along, on the document that they leave in the cache."""
+    steps = [_on_document(need.step, need.step.document + offset) for offset in range(need.documents)]
+    if edit and need.step.kind == pb.TURN_KIND_PROBE and not need.short_context and not need.step.evidence_before:
+        steps.append(_on_document(edit, max(edit.document, steps[-1].document)))
+    return steps
+
+
+def _on_document(step: Step, document: int) -> Step:
+    moved = copy.deepcopy(step)
+    moved.document = document
+    return moved
 
 
 def _cutoff(budget: Budget) -> Budget:

@@ -7,6 +7,7 @@ A probe that ran out of output while the model was thinking is no lost fact, and
 tier passes only if it would with those wrong, and fails only if it would with those right.
 """
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -65,13 +66,14 @@ class Baseline:
         """None once the model's own score is known and some kind of probe works."""
         probes, floor = self._probes, self._limits.floor
         if lacking := [kind for kind in KINDS if len(_of(probes, [kind])) < SHORT_PROBES // len(KINDS)]:
-            return _more(self._samples, lacking, short=True)
+            fewest = min(len(_of(probes, [kind])) for kind in lacking)
+            return _more(self._samples, lacking, (SHORT_PROBES // len(KINDS) - fewest) * len(lacking), short=True)
         # The score that every tier is held to rests on the full number of probes, even if only one kind works.
-        kinds, wanted = self.kinds or self._kinds_over(floor - _UNDER), SHORT_PROBES if self.kinds else EXTENDED_PROBES
-        if kinds and len(_of(probes, kinds)) < wanted:
-            return _more(self._samples, kinds, short=True)
         if self.kinds:
-            return None
+            short_of = SHORT_PROBES - len(_of(probes, self.kinds))
+            return _more(self._samples, self.kinds, short_of, short=True) if short_of > 0 else None
+        if (near := self._kinds_over(floor - _UNDER)) and len(_of(probes, near)) < EXTENDED_PROBES:
+            return _more(self._samples, near, short=True)
         best = max((_of(probes, [kind]) for kind in KINDS), key=_at_most)
         figures = f"the best had {_hits(best)} of {len(best)} right against a floor of {floor:.2f}"
         if _unfinished(best) and _at_most(best) >= floor:
@@ -87,7 +89,7 @@ def check(evidence: Evidence, tier: int, baseline: Baseline) -> Check:
     kinds, samples = baseline.kinds, evidence.at(tier, pb.TURN_KIND_PROBE)
     probes, limit = _of(_read(samples), kinds), baseline.limit
     if len(probes) < TIER_PROBES:
-        return _more(samples, kinds)
+        return _more(samples, kinds, TIER_PROBES - len(probes))
     blind = _blind_stretch(probes)
     if len(probes) < EXTENDED_PROBES and _at_least(probes) >= limit - _UNDER:
         near = min(_at_least(probes[:TIER_PROBES]), _at_least(probes)) <= limit + _OVER and _at_least(probes) < 1
@@ -122,7 +124,7 @@ def report(evidence: Evidence, samples: Sequence[Sample]) -> Quality:
     )
 
 
-def _more(samples: Sequence[Sample], kinds: Kinds, short: bool = False) -> Check:
+def _more(samples: Sequence[Sample], kinds: Kinds, at_least: int = 1, short: bool = False) -> Check:
     have = len(_read(samples))
     step = Step(
         kind=pb.TURN_KIND_PROBE,
@@ -132,7 +134,7 @@ def _more(samples: Sequence[Sample], kinds: Kinds, short: bool = False) -> Check
         evidence_before=have,
     )
     sentence = f"Too few probes {'at short context ' * short}to judge ({have})."
-    return Check("quality", INCONCLUSIVE, sentence, need=Need(step, short))
+    return Check("quality", INCONCLUSIVE, sentence, need=Need(step, short, math.ceil(at_least / step.count)))
 
 
 def _blind_stretch(probes: Probes) -> Probes:

@@ -62,8 +62,9 @@ def edit(evidence: Evidence, tier: int) -> Check:
         return Check("warm_state", FAIL, sentence, Climb.WARM)
     if any(measured(probe, "answered") == probe.expected for probe in after):
         return Check("warm_state", PASS, "A fact that was changed was answered with its new value.", Climb.WARM)
-    # Asking the same again would get the same answer, so each try takes another document.
-    document = max((turn.probe.document + 1 for turn in turns), default=0)
+    # Asking the same again would get the same answer, so each try takes another document. The probes' last is cached.
+    probed = [turn.probe.document for turn in evidence.at(tier, pb.TURN_KIND_PROBE)]
+    document = max([0, *probed[-1:], *(turn.probe.document + 1 for turn in turns)])
     need = Need(Step(kind=pb.TURN_KIND_EDIT, count=_FACTS_TO_TRY, document=document))
     sentence = "The model read no fact rightly both before and after it was changed, so staleness is untested."
     return Check("warm_state", INCONCLUSIVE, sentence, Climb.WARM, need)
