@@ -17,7 +17,7 @@ from ctxcert import state
 from ctxcert.errors import CannotMeasure, ConfigError
 from ctxcert.network import server_options, split_address
 from ctxcert.service import report_to_systemd, run_together
-from ctxcert.serving import add_certificate_service
+from ctxcert.serving import Health, add_certificate_service, set_health
 from ctxcert.v1.admin_service_pb2_grpc import add_AdminServiceServicer_to_server
 from ctxcert.v1.agent_service_pb2_grpc import add_AgentServiceServicer_to_server
 from ctxcert.v1.control_service_pb2_grpc import add_ControlServiceServicer_to_server
@@ -54,11 +54,10 @@ async def run(config: AggregatorConfig, state_dir: Path) -> None:
     for port in config.ports:
         _check_free(config.listen_address(port))
     async with _core(state_dir, location, config, authority.secret) as (store, sessions, scheduler):
-        # After an upgrade of the judge, this has the stored evidence judged again.
-        await policy.apply(store, await policy.profiles(store), config.fleet_level, Act(datetime.now(UTC)))
+        await policy.apply(store, None, config.fleet_level, Act(datetime.now(UTC)))
         identities = Identities(store, sessions, authority, config)
         admin = Admin(store, sessions, scheduler, config, authority)
-        directory = Directory(store)
+        directory, health = Directory(store), Health()
         fleet = grpc.aio.server(interceptors=[access.Guard(access.by_identity(store))], options=server_options())
         door = grpc.aio.server(
             interceptors=[access.Guard(access.stranger)],
@@ -69,7 +68,7 @@ async def run(config: AggregatorConfig, state_dir: Path) -> None:
         add_AgentServiceServicer_to_server(Agents(store, sessions, scheduler, config.addresses), fleet)
         for server in (fleet, local):
             add_AdminServiceServicer_to_server(admin, server)
-            await add_certificate_service(server, directory, "ctxcert.v1.AdminService", "ctxcert.v1.IdentityService")
+            add_certificate_service(server, directory, health, "ctxcert.v1.AdminService")
         for server in (fleet, door, local):
             add_IdentityServiceServicer_to_server(identities, server)
         lifetime = timedelta(days=config.identity_days)
@@ -82,8 +81,14 @@ async def run(config: AggregatorConfig, state_dir: Path) -> None:
             raise CannotMeasure(f"cannot listen: {error}") from None
         async with _serving(fleet, door, local):
             log.info("aggregator ready", address=config.address, join_port=config.ports[1], state_dir=str(state_dir))
-            chores = [_keep_up(store, config), directory.announce_expiries(), web.run(config, store, admin.nodes)]
-            await run_together(scheduler.run(), *chores, report_to_systemd())
+            await run_together(
+                scheduler.run(),
+                directory.announce_expiries(),
+                web.run(config, store, admin.nodes),
+                _keep_up(store, config),
+                _show_health(store, health),
+                report_to_systemd(),
+            )
 
 
 async def run_private(path: Path, state_dir: Path) -> None:
@@ -154,6 +159,16 @@ def _bind_privately(server: grpc.aio.Server, path: Path) -> None:
         server.add_insecure_port(f"unix:{path.absolute()}")
     finally:
         os.umask(before)
+
+
+async def _show_health(store: Store, health: Health) -> None:
+    changed, shown = asyncio.Event(), None
+    store.listeners.append(lambda _: changed.set())
+    while True:
+        changed.clear()
+        if shown != store.hears_all:
+            await set_health(health, serving=(shown := store.hears_all))
+        await changed.wait()
 
 
 async def _keep_up(store: Store, rules: Rules) -> None:

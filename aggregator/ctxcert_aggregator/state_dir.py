@@ -63,7 +63,7 @@ def move_store(state_dir: Path, database: str, act: Act) -> dict[str, int]:
     with state.own(state_dir):
         if not (file := state_dir / STORE_FILE).exists():
             raise ConfigError(f"there is no {file} to move")
-        counts = copy_store(file, database, act, "aggregator.move_store")
+        counts = copy_store(file, database, act)
         file.replace(state_dir / MOVED_FILE)
     return counts
 
@@ -79,7 +79,8 @@ def back_up(state_dir: Path, archive: Path, act: Act, database: str | None = Non
             if isinstance(store, Path):
                 upkeep.snapshot(store, copy, act)
             else:
-                copy_store(store, copy, act, "aggregator.backup")
+                upkeep.note_backup(store, act)
+                copy_store(store, copy)
             with state.replacing(archive) as partial, tarfile.open(partial, "w:gz") as tar:
                 tar.add(copy, STORE_FILE)
                 tar.add(state_dir / AUTHORITY_FILE, AUTHORITY_FILE)
@@ -100,7 +101,7 @@ async def restore(state_dir: Path, archive: BinaryIO, act: Act, database: str | 
             for leftover in state_dir.glob(f"{STORE_FILE}-*"):  # another store's journal would be played into this one
                 leftover.unlink()
             if database:
-                copy_store(scratch / STORE_FILE, database, act, "aggregator.move_store")
+                copy_store(scratch / STORE_FILE, database)
             else:
                 (scratch / STORE_FILE).replace(state_dir / STORE_FILE)
             (scratch / AUTHORITY_FILE).replace(state_dir / AUTHORITY_FILE)

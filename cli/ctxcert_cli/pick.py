@@ -105,14 +105,21 @@ def _print_json(choice: "Choice") -> None:
     from ctxcert.answers import voided
     from ctxcert.messages import to_json
     from ctxcert.v1.answer_pb2 import State
+    from ctxcert.v1.certificate_pb2 import STATUS_VALID
     from ctxcert.v1.certificate_service_pb2 import PickResponse
+    from ctxcert_aggregator.standing import Standing, answer_of
 
     checked = PickResponse()
     for group in ("serving", "fitting", "others"):
         for each in getattr(choice, group):
-            refused = each.state in ("untrusted", "expired")
-            answer = voided(each.answer, State.Value(f"STATE_{each.state.upper()}"), each.reason) if refused else None
-            getattr(checked, group).append(answer or each.answer)
+            answer = each.answer
+            if each.record:  # so that every figure is a signed one
+                answer = answer_of(Standing(each.record, answer.envelope, STATUS_VALID, "", False), current=True)
+                answer.endorsements.extend(each.answer.endorsements)
+            elif each.state in ("untrusted", "expired"):
+                answer = voided(answer, State.Value(f"STATE_{each.state.upper()}"), each.reason)
+            answer.certified_context = each.tokens
+            getattr(checked, group).append(answer)
     click.echo(to_json(checked))
 
 

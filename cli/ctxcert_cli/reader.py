@@ -59,15 +59,16 @@ def signing_keys(place: Path) -> list[SigningKey]:
 
 
 def pick(place: Path, request: pb.PickRequest) -> pb.PickResponse:
+    if not request.query.node and not (agent_socket(place) or os.path.lexists(place / "node.json")):
+        request.query.node = socket.gethostname()  # even in a store of our own, since hosts may share a home
     if not is_own_store(place):
-        request.query.node = request.query.node or ("" if agent_socket(place) else socket.gethostname())
         picked: pb.PickResponse = _ask(place, "Pick", request)
         return picked
 
     from ctxcert_aggregator.store import published
 
     known, now = in_own_store(place, published.last_certified), datetime.now(UTC)
-    return answers.rank([answers.as_of(each, now) for each in known if request.query.node in ("", each.node)], request)
+    return answers.rank([answers.as_of(each, now) for each in known if each.node == request.query.node], request)
 
 
 def _ask(place: Path, method: str, request: Message) -> Any:

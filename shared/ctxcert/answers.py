@@ -109,15 +109,19 @@ def unmet(facts: Mapping[str, Fact], wanted: Mapping[str, str]) -> list[str]:
 
 
 def matching(answers: Sequence[Answer], query: Query) -> list[Answer]:
-    wanted = wanted_facts(query)
-    return [each for each in answers if query.latency_tier in ("", each.latency_tier) and not unmet(each.facts, wanted)]
+    return _matching(answers, query.latency_tier, wanted_facts(query))
+
+
+def _matching(answers: Sequence[Answer], latency_tier: str, wanted: Mapping[str, str]) -> list[Answer]:
+    return [each for each in answers if latency_tier in ("", each.latency_tier) and not unmet(each.facts, wanted)]
 
 
 def choose(answers: Sequence[Answer], query: Query) -> Answer:
     """Never the best or the newest of several: which of them the reader will run is not ours to guess."""
-    if not {"model_digest", "model_name"} & wanted_facts(query).keys():
+    wanted = wanted_facts(query)
+    if "model_digest" not in wanted and "model_name" not in wanted:
         raise ConfigError("name the model, by model_digest or model")
-    found = matching(answers, query)
+    found = _matching(answers, query.latency_tier, wanted)
     current = [each for each in found if each.current]
     if len(current) == 1:
         return current[0]

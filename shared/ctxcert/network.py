@@ -4,6 +4,7 @@ import re
 from urllib.parse import urlsplit
 
 from ctxcert.v1 import sample_pb2
+from ctxcert.v1.agent_service_pb2 import BackendReport
 
 Options = list[tuple[str, int | str]]
 
@@ -16,6 +17,15 @@ USER_KEY = "ctxcert-user"  # metadata on the local socket: whom the audit log sh
 # A backend that is away for these reasons has not changed. After any other problem, nobody can vouch for its cells.
 OUTAGES = (sample_pb2.ERROR_KIND_UNREACHABLE, sample_pb2.ERROR_KIND_BUSY, sample_pb2.ERROR_KIND_TIMEOUT)
 _KEEPALIVE_MS = 20_000
+
+
+def problems_of(backend: BackendReport, model: str) -> list[sample_pb2.Error]:
+    """Those that explain why the report has no cell of this model."""
+    return [
+        problem
+        for problem in backend.problems
+        if problem.kind in OUTAGES or not backend.cells or problem.message.startswith(f"{model}: ")
+    ]
 
 
 def _keepalive(interval_ms: int) -> Options:

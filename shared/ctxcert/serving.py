@@ -5,7 +5,7 @@ import functools
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from datetime import UTC, datetime
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -20,6 +20,7 @@ from ctxcert.v1.envelope_pb2 import SigningKey
 
 SERVICE = pb.DESCRIPTOR.services_by_name["CertificateService"].full_name
 Context = grpc.aio.ServicerContext[Any, Any]
+Health: TypeAlias = health.aio.HealthServicer
 Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
 _USUAL_PAGE = 50
 _PAGE_BYTES = 3_000_000  # clients take 4 MiB unless told otherwise
@@ -112,13 +113,15 @@ def _read_token(token: str) -> tuple[str, ...]:
     return tuple(last)
 
 
-async def add_certificate_service(server: grpc.aio.Server, source: Source, *other_services: str) -> Any:
-    """With the standard health and reflection services. Gives the health service."""
+async def set_health(checks: Health, *, serving: bool) -> None:
+    response = health_pb2.HealthCheckResponse
+    for service in ("", SERVICE):
+        await checks.set(service, response.SERVING if serving else response.NOT_SERVING)
+
+
+def add_certificate_service(server: grpc.aio.Server, source: Source, checks: Health, *other_services: str) -> None:
+    """With the standard health and reflection services."""
     add_CertificateServiceServicer_to_server(Certificates(source), server)
-    checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    await checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
-    reflection.enable_server_reflection(
-        [SERVICE, *other_services, health.SERVICE_NAME, reflection.SERVICE_NAME], server
-    )
-    return checks
+    listed = [SERVICE, *other_services, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(listed, server)

@@ -102,4 +102,4 @@ def _checked(fleet, nodes, replicas):
     assert len(issued) == len({number for number, _ in issued}), "a sequence number was used twice"
     assert all(stored[number].node == node for number, node in issued)
     assert len({tuple(record.provenance.run_ids) for record in stored.values()}) == len(stored), "judged twice"
-    return {"runs": len(started), "samples": len(taken), "records": len(stored)}
+    return {"runs": len(started), "taken": len(taken), "stored": len(fleet.stored()), "records": len(stored)}

@@ -85,7 +85,7 @@ class Fleet:
             service.stop(signal.SIGKILL)
         logs = self.logs()
         if kind or "Traceback" in logs:
-            print(logs)
+            print(logs[-20_000:])
         assert "Traceback" not in logs
 
     def logs(self):

@@ -63,6 +63,7 @@ async def test_a_fleet_moves_to_postgresql_whole_and_goes_on_in_mid_run(folder, 
     await fleet.close()
     assert ctxcert("aggregator", "backup", folder / "backup.tar.gz", *where).status == 0
     await state_dir.restore(folder / "back", io.BytesIO((folder / "backup.tar.gz").read_bytes()), ACT)
+    assert contents(url)["audit"][-1][3] == "aggregator.backup"
     records = "SELECT sequence, record, signature FROM records ORDER BY 1"
     assert rows(folder / "back" / "ctxcert.db", records) == rows(url, records)
 
@@ -72,13 +73,13 @@ def test_a_released_store_moves_in_pages_but_never_over_another_fleet(tmp_path, 
         db.executescript(RELEASED.read_text())
     monkeypatch.setattr(copying, "_ROWS_AT_ONCE", 3)
 
-    copying.copy_store(tmp_path / "db", url := postgres.new_database(), ACT, "moved")
+    copying.copy_store(tmp_path / "db", url := postgres.new_database())
 
     assert [contents(url)[table] for table in ("records", "samples")] == [
         contents(tmp_path / "db")[table] for table in ("records", "samples")
     ]
     with pytest.raises(ConfigError, match="holds a fleet already"):
-        copying.copy_store(tmp_path / "db", url, ACT, "moved")
+        copying.copy_store(tmp_path / "db", url)
 
 
 async def test_a_copy_that_reads_back_differently_leaves_the_database_empty(tmp_path, postgres):
@@ -88,7 +89,7 @@ async def test_a_copy_that_reads_back_differently_leaves_the_database_empty(tmp_
         rows(url, "CREATE RULE lossy AS ON INSERT TO audit DO INSTEAD NOTHING")
 
     with pytest.raises(StoreFailed, match="audit differs"):
-        copying.copy_store(tmp_path / "db", url, ACT, "moved")
+        copying.copy_store(tmp_path / "db", url)
 
     assert rows(url, "SELECT * FROM records") == []
 

@@ -2,10 +2,14 @@
 
 import asyncio
 import contextlib
+import os
+import signal
 from datetime import UTC, datetime
 
 import grpc
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from ctxcert.v1 import admin_service_pb2 as admin_pb
 from ctxcert.v1.answer_pb2 import STATE_PROVISIONAL, STATE_REVOKED
@@ -159,6 +163,51 @@ async def test_a_replica_that_cannot_hear_does_not_answer_from_memory(pair, monk
 
         assert (await stub.Get(query)).state == STATE_REVOKED
         assert (await stream.read()).ended[0].sequence == 1
+
+
+@contextlib.contextmanager
+def listeners_hung(replica):
+    """The sessions that pass on announcements, which are processes of this test's own server."""
+    ours = "database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+    pids = [pid for (pid,) in replica.rows(f"SELECT pid FROM pg_locks WHERE mode = 'ShareLock' AND {ours}")]
+    assert len(pids) == 2
+    try:
+        [os.kill(pid, signal.SIGSTOP) for pid in pids]
+        yield
+    finally:
+        [os.kill(pid, signal.SIGCONT) for pid in pids]
+
+
+async def test_a_watch_that_opens_before_the_announcement_arrives_gets_no_old_answer(pair):
+    await (await pair[0].agent()).finish()
+    async with (await reader_of(pair[1])).channel() as channel:
+        stub = CertificateServiceStub(channel)
+        assert (await stub.Get(Query(node="a", model="m"))).state == STATE_PROVISIONAL
+        with listeners_hung(pair[0]):
+            await pair[0].admin.RevokeCertificate(REVOKE)
+
+            assert (await stub.Watch(WatchRequest(node="a"), timeout=30).read()).answers[0].state == STATE_REVOKED
+
+
+async def test_a_replica_whose_listener_hangs_says_so_and_polls_for_its_watchers(quick_pings, pair, monkeypatch):
+    await (await pair[0].agent()).finish()
+    async with (await reader_of(pair[1])).channel() as channel:
+        health = HealthStub(channel).Watch(HealthCheckRequest(), timeout=30)
+        stream = CertificateServiceStub(channel).Watch(WatchRequest(node="a"), timeout=30)
+        await stream.read()
+        monkeypatch.setattr("ctxcert_aggregator.store.postgres._RETRY_S", 600)
+        with listeners_hung(pair[0]):
+            while (await health.read()).status != HealthCheckResponse.NOT_SERVING:
+                pass
+            await pair[0].admin.RevokeCertificate(REVOKE)
+
+            assert (await stream.read()).answers[0].state == STATE_REVOKED
+
+
+@pytest.fixture
+def quick_pings(monkeypatch):
+    monkeypatch.setattr("ctxcert_aggregator.store.postgres._PING_S", 1)
+    monkeypatch.setattr("ctxcert_aggregator.services.certificates._DEAF_WAIT_S", 0.1)
 
 
 async def test_a_lease_whose_commit_was_never_confirmed_does_not_strand_its_node(pair, monkeypatch):

@@ -84,6 +84,22 @@ async def test_a_backend_that_cannot_be_read_is_no_outage(running):
     assert (await stub.Get(GET)).state == pb.STATE_STALE
 
 
+async def test_a_twin_that_cannot_be_read_does_not_get_the_others_claim(running):
+    held, stub = running
+    twin = record(2, tiers=1, slots=4)
+    held.take(telling(answer(record()), answer(twin)))
+
+    for report in (
+        BackendReport(name="other", cells=[CellReport(cell=twin.cell)]),
+        BackendReport(name="other", problems=[Error(kind=ERROR_KIND_SETUP, message="a wrong key")]),
+        BackendReport(name="other", problems=[Error(kind=ERROR_KIND_UNREACHABLE)]),
+    ):
+        held.see([*seeing(record()), report])
+        assert (await stub.Get(GET)).state == pb.STATE_AMBIGUOUS
+        own = await stub.Get(Query(model_digest="00", facts={"slots": "4"}))
+        assert own.state == (pb.STATE_STALE if report.problems else pb.STATE_CERTIFIED)
+
+
 async def test_a_twin_that_the_aggregator_has_not_heard_of_does_not_get_the_others_claim(running):
     held, stub = running
 

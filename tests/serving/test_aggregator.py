@@ -15,7 +15,7 @@ from ctxcert.v1.certificate_pb2 import STATUS_REVOKED
 from ctxcert.v1.certificate_service_pb2 import ListKeysRequest, ListRequest, PickRequest, Query, WatchRequest
 from ctxcert.v1.certificate_service_pb2_grpc import CertificateServiceStub
 from ctxcert.v1.identity_service_pb2 import ROLE_READER
-from ctxcert.v1.sample_pb2 import ERROR_KIND_UNREACHABLE, Error
+from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP, ERROR_KIND_UNREACHABLE, Error
 from ctxcert_aggregator.judge import record as judge
 from tests.fleet.in_process import cell
 
@@ -145,6 +145,21 @@ async def test_of_several_cells_none_answers_for_another(served):
     ]:
         got = await reader.get(**query)
         assert (got.state, words in got.reason) == (pb.STATE_NEVER_MEASURED, True), got.reason
+
+
+async def test_a_twin_that_cannot_be_read_does_not_get_the_others_claim(served):
+    fleet, agent, reader = await served([weights("m"), weights("twin")])
+    both, agent.cells = agent.cells, agent.cells[:1]
+
+    for _ in range(2):
+        await agent.report([Error(kind=ERROR_KIND_SETUP, message="twin: a wrong key")])
+        assert [(await reader.get(model=name)).state for name in ("", "twin")] == [pb.STATE_AMBIGUOUS, pb.STATE_STALE]
+    await fleet.waiting("cannot be read: twin: a wrong key")
+
+    agent.cells = both
+    await agent.report()
+    await agent.finish()
+    assert (await reader.get(model="twin")).sequence == 3
 
 
 async def test_a_wrong_question_is_refused_with_its_cause(served):

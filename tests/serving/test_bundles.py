@@ -1,5 +1,6 @@
 """Export and verify, and stores from earlier releases."""
 
+import asyncio
 import base64
 import contextlib
 import json
@@ -13,11 +14,13 @@ from ctxcert import signing
 from ctxcert.errors import ConfigError
 from ctxcert.v1 import answer_pb2
 from ctxcert.v1.bundle_pb2 import Dossier
+from ctxcert.v1.certificate_service_pb2 import PickRequest
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator import bundles
 from ctxcert_aggregator.store import exports, keys, published, upkeep
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.core import Refused, Store
+from ctxcert_cli import reader
 from tests.support.command import ctxcert
 
 RELEASED = Path(__file__).parents[1] / "recordings" / "stores" / "0.1.0.sql"
@@ -48,6 +51,16 @@ async def test_the_records_of_a_released_store_are_signed_as_they_are_and_still_
     for each in answers:
         assert each.envelope.payload.hex().upper() in RELEASED.read_text()
         assert bundles.verify(*await exported(store, each.sequence)).record.provisional_context == 1024
+
+
+async def test_on_a_shared_home_pick_offers_no_other_hosts_records(tmp_path, monkeypatch):
+    with contextlib.closing(sqlite3.connect(tmp_path / "ctxcert.db")) as db:
+        db.executescript(RELEASED.read_text())
+
+    for host, models in (("a", ["m", "n"]), ("laptop", [])):
+        monkeypatch.setattr("socket.gethostname", lambda name=host: name)
+        picked = await asyncio.to_thread(reader.pick, tmp_path, PickRequest())
+        assert sorted(each.model for each in (*picked.fitting, *picked.others)) == models
 
 
 async def test_the_signing_key_does_not_open_without_the_authority(store):

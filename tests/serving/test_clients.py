@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import grpc
 import pytest
+from click.testing import CliRunner
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, utils
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -24,6 +25,7 @@ from ctxcert.v1.certificate_service_pb2_grpc import (
     add_CertificateServiceServicer_to_server,
 )
 from ctxcert.v1.envelope_pb2 import Envelope
+from ctxcert_cli.pick import pick
 from tests.serving.conftest import CLIENTS
 from tests.serving.records import KEY, answer, public, record
 from tests.support.tools import need
@@ -194,6 +196,18 @@ def test_one_client_remembers_without_a_file_and_picks_only_what_verifies(server
     assert [(each.model, each.state) for each in choice.others] == [("f", "untrusted"), ("small", "certified")]
     server.says = answer(record(2))
     assert client.context("00", backend="llama-server").state == "untrusted"
+
+
+def test_pick_prints_only_signed_figures(server, folder):
+    boastful, forged = answer(record()), answer(record(2, model_name="f"), Ed25519PrivateKey.generate())
+    boastful.certified_context = boastful.warm_context = 131072
+    server.says = PickResponse(serving=[forged, boastful])
+
+    printed = CliRunner().invoke(pick, ["--socket", server.socket, "--keys", folder / "keys.pem", "--json"]).stdout
+
+    [serving], [refused] = (json.loads(printed)[group] for group in ("serving", "others"))
+    assert (serving["certified_context"], serving["warm_context"]) == (8192, 8192)
+    assert (refused["state"], refused["certified_context"]) == ("STATE_UNTRUSTED", 0)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 
 from ctxcert import answers, signing
 from ctxcert.facts import changed_facts, offering, only_versions_differ, text_of
-from ctxcert.network import OUTAGES, REMOVED
+from ctxcert.network import OUTAGES, REMOVED, problems_of
 from ctxcert.serving import Context
 from ctxcert.state import write_durably
 from ctxcert.v1.agent_service_pb2 import BackendReport, CellReport, Inventory
@@ -21,6 +21,7 @@ from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.certificate_pb2 import STATUS_REVOKED
 from ctxcert.v1.certificate_service_pb2 import Update
 from ctxcert.v1.envelope_pb2 import SigningKey
+from ctxcert.v1.sample_pb2 import Sample
 
 log = structlog.get_logger()
 
@@ -79,11 +80,7 @@ class Certificates:
         before = {backend.name: backend.cells for backend in self._seen.backends}
         seen = Inventory()
         for report in reports:
-            cells = {_model(each.cell): each.cell for each in report.cells}
-            if report.problems and all(problem.kind in OUTAGES for problem in report.problems):
-                # A backend that is away has not changed, and modeld asks before it answers anyone.
-                cells = {_model(each.cell): each.cell for each in before.get(report.name, ())} | cells
-            seen.backends.add(name=report.name, cells=[CellReport(cell=cell) for cell in cells.values()])
+            seen.backends.add(name=report.name, cells=_still_there(report, before.get(report.name, ())))
         if _ids(seen) != _ids(self._seen) or not self._looked.is_set():
             self._seen = seen
             _keep(self._state_dir / SEEN_FILE, seen)
@@ -91,8 +88,14 @@ class Certificates:
             self._refresh()
 
     def _refresh(self) -> None:
-        cells = {each.cell.id: each.cell for backend in self._seen.backends for each in backend.cells}
-        self._view = list(_as_seen(self._node, self._told.answers, cells))
+        reports = [each for backend in self._seen.backends for each in backend.cells]
+        unreadable = {each.cell.id: each.check.error.message for each in reports if each.HasField("check")}
+        self._view = [
+            _stale(each, f"the cell cannot be read: {unreadable[each.cell_id]}")
+            if each.sequence and each.cell_id in unreadable
+            else each
+            for each in _as_seen(self._node, self._told.answers, {each.cell.id: each.cell for each in reports})
+        ]
         for watcher in self._watchers:
             watcher.set()
 
@@ -137,12 +140,22 @@ class Certificates:
             self._watchers.discard(wake)
 
 
-def _model(cell: Cell) -> str | None:
-    return text_of(cell.facts, "model_name")
+def _still_there(report: BackendReport, before: Sequence[CellReport]) -> list[CellReport]:
+    """A backend that is away has not changed, and modeld asks before it answers anyone.
+
+    A cell that cannot be read may well be serving too. It is kept with the error as its check, until it is read again.
+    """
+    cells = {text_of(each.cell.facts, "model_name"): CellReport(cell=each.cell) for each in report.cells}
+    for each in before:
+        model = text_of(each.cell.facts, "model_name") or ""
+        if model not in cells and (problems := problems_of(report, model)):
+            fault = next((problem for problem in problems if problem.kind not in OUTAGES), None)
+            cells[model] = CellReport(cell=each.cell, check=Sample(error=fault)) if fault else each
+    return list(cells.values())
 
 
-def _ids(seen: Inventory) -> list[tuple[str, str]]:
-    return [(backend.name, each.cell.id) for backend in seen.backends for each in backend.cells]
+def _ids(seen: Inventory) -> list[tuple[str, str, bool]]:
+    return [(backend.name, each.cell.id, each.HasField("check")) for backend in seen.backends for each in backend.cells]
 
 
 def _as_seen(node: str, told: Sequence[Answer], cells: dict[str, Cell]) -> Iterator[Answer]:

@@ -11,7 +11,7 @@ import grpc
 import structlog
 
 from ctxcert.errors import ConfigError
-from ctxcert.serving import Source, add_certificate_service
+from ctxcert.serving import Health, Source, add_certificate_service, set_health
 from ctxcert.state import AGENT_SOCKET, LONGEST_SOCKET_PATH
 
 log = structlog.get_logger()
@@ -27,7 +27,8 @@ def usual_path(state_dir: Path) -> Path:
 @contextlib.asynccontextmanager
 async def serving(source: Source, path: Path, *, configured: bool) -> AsyncIterator[None]:
     server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=256)
-    await add_certificate_service(server, source)
+    add_certificate_service(server, source, health := Health())
+    await set_health(health, serving=True)
     if problem := _problem_with(path):
         if configured:
             raise ConfigError(f"cannot listen on {path}: {problem}; change `socket` in the config")

@@ -129,12 +129,15 @@ class Guard(grpc.aio.ServerInterceptor):
 
     def __init__(self, identify: Identify) -> None:
         self._identify = identify
+        self._guarded: dict[str, Any] = {}  # by method
 
     async def intercept_service(self, continuation: Any, handler_call_details: grpc.HandlerCallDetails) -> Any:
-        handler = await continuation(handler_call_details)
-        if handler is None:
-            return None
         method = handler_call_details.method
+        if method not in self._guarded and (handler := await continuation(handler_call_details)):
+            self._guarded[method] = self._around(method, handler)
+        return self._guarded.get(method)
+
+    def _around(self, method: str, handler: Any) -> Any:
         streams = (handler.request_streaming, handler.response_streaming)
         kind = "_".join("stream" if each else "unary" for each in streams)
 

@@ -3,6 +3,7 @@
 import asyncio
 import bisect
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, datetime
@@ -21,6 +22,7 @@ from ctxcert_aggregator.store.core import EVERY_NODE, WORK, Store, StoreFailed
 log = structlog.get_logger()
 
 _LONGEST_SLEEP_S = 60  # a record may be issued meanwhile that expires sooner
+_DEAF_WAIT_S = 5  # watches poll only while announcements may be lost
 
 
 class Directory:
@@ -81,11 +83,13 @@ class Directory:
                     # A node that changed twice comes once, in its later place, so only the end is safe to resume from.
                     last = position == len(changed)
                     where = {"cursor": revision if last else cursor, "caught_up": last}
-                    yield Update(node=name, answers=await self.answers(name), ended=ended, keys=signing_keys, **where)  # type: ignore[arg-type]
+                    # Never from the cache, which may not yet have heard of what the cursor already covers.
+                    answers = await published.answers(self._store, name, datetime.now(UTC))
+                    yield Update(node=name, answers=answers, ended=ended, keys=signing_keys, **where)  # type: ignore[arg-type]
                 if first and not changed:
                     yield Update(cursor=revision, caught_up=True, keys=signing_keys)
                 cursor, first = revision, False
-                await _until(wake, caller)
+                await _until(wake, caller, math.inf if self._store.hears_all else _DEAF_WAIT_S)
         finally:
             for name in subjects:
                 self._watchers[name].discard(wake)
@@ -103,7 +107,8 @@ class Directory:
             await asyncio.sleep(sleep_s)
 
 
-async def _until(wake: asyncio.Event, caller: Peer) -> None:
+async def _until(wake: asyncio.Event, caller: Peer, limit_s: float) -> None:
+    left_s = (caller.expires - datetime.now(UTC)).total_seconds() if caller.expires else limit_s
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout((caller.expires - datetime.now(UTC)).total_seconds() if caller.expires else None):
+        async with asyncio.timeout(min(limit_s, left_s, 86_400)):
             await wake.wait()

@@ -4,9 +4,9 @@ from datetime import datetime
 from typing import Any
 
 from ctxcert.facts import changed_facts, text_of
-from ctxcert.network import OUTAGES
+from ctxcert.network import OUTAGES, problems_of
 from ctxcert.v1.admin_service_pb2 import NODE_STATE_REMOVED
-from ctxcert.v1.agent_service_pb2 import CellReport, Inventory
+from ctxcert.v1.agent_service_pb2 import BackendReport, CellReport, Inventory
 from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.certificate_pb2 import STATUS_STALE
 from ctxcert.v1.record_pb2 import Record
@@ -16,6 +16,8 @@ from ctxcert_aggregator.store import changes, presence, records, runs
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.core import Sql, insert, ms, transaction, update
 from ctxcert_aggregator.store.records import OF_CELL
+
+_UNREADABLE = "the cell cannot be read"
 
 
 def _model(cell: Cell) -> str:
@@ -81,21 +83,20 @@ def _end_predecessors(sql: Sql, node: str, cell: Cell, now: datetime) -> None:
 
 
 def _lose(sql: Sql, row: Any, inventory: Inventory, now: datetime, *, whole: bool) -> None:
-    backend = next((backend for backend in inventory.backends if backend.name == row.backend), None)
-    reports = backend.cells if backend else []
-    problems = [  # leaving out those of its other models
-        problem
-        for problem in (backend.problems if backend else [])
-        if problem.kind in OUTAGES or not reports or problem.message.startswith(f"{row.model}: ")
-    ]
-    successor = next((report.cell for report in reports if _model(report.cell) == row.model), None)
+    backend = next((backend for backend in inventory.backends if backend.name == row.backend), BackendReport())
+    problems = problems_of(backend, row.model)
+    successor = next((report.cell for report in backend.cells if _model(report.cell) == row.model), None)
     if successor:
         reason = _change(Cell.FromString(row.cell), successor)
     elif problems and all(problem.kind in OUTAGES for problem in problems):
         insert(sql, "cells", **row._asdict() | {"outage": problems[0].message or "the backend does not answer"})
         return
     elif problems:
-        reason = f"the cell cannot be read: {problems[0].message}"
+        reason = f"{_UNREADABLE}: {problems[0].message}"
+        if whole:  # it may well be serving still, and a twin's record must not answer in its place
+            insert(sql, "cells", **row._asdict() | {"outage": reason})
+        if row.outage.startswith(_UNREADABLE):
+            return
         records.withdraw_evidence(sql, row.node, row.cell_id)  # whatever comes back has to show itself again
     else:
         reason = "the node no longer offers this model" if whole else ""

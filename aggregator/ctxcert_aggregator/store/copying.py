@@ -15,7 +15,7 @@ from ctxcert_aggregator.store.sql import storable
 _ROWS_AT_ONCE = 200
 
 
-def copy_store(source: Path | str, target: Path | str, act: Act, action: str) -> dict[str, int]:
+def copy_store(source: Path | str, target: Path | str, moving: Act | None = None) -> dict[str, int]:
     """All or nothing, and read back before it is committed. Gives the number of rows in each table."""
     if isinstance(source, Path):
         connect(source, writes=True).close()  # which migrates it
@@ -29,7 +29,8 @@ def copy_store(source: Path | str, target: Path | str, act: Act, action: str) ->
             raise ConfigError("the database holds a fleet already; name an empty one")
         new("DELETE FROM counters")
         counts = {table: _copy_table(old, new, table) for table in TABLES}
-        note(new, act, action)
+        if moving:
+            note(new, moving, "aggregator.move_store")
     return counts
 
 

@@ -80,8 +80,8 @@ class Store:
             listener(subject)
 
     def _set_hearing(self, hears_all: bool) -> None:
-        self.hears_all = hears_all
-        if hears_all:
+        if hears_all != self.hears_all:
+            self.hears_all = hears_all
             self._tell(EVERY_NODE)
 
     async def transact(self, body: Callable[[Sql], T], *, writes: bool = True) -> T:

@@ -64,10 +64,12 @@ def _slow(sql: Sql, now: datetime, cell_id: str = "") -> dict[int, list[Flag]]:
 
 @query
 def certificates(sql: Sql, request: ListCertificatesRequest, now: datetime) -> list[Certificate]:
+    where, values = ("latest = 1", []) if request.all else (records.RECENT, [ms(now)])
     rows = sql(
         "SELECT records.*, hello, state, cells.backend FROM records JOIN nodes ON name = records.node"
         " LEFT JOIN cells ON cells.node = records.node AND cells.cell_id = records.cell_id"
-        " WHERE latest = 1 ORDER BY records.node, records.model, profile_name, sequence"
+        f" WHERE {where} ORDER BY records.node, records.model, profile_name, sequence",
+        *values,
     )
     in_force = {row.name for row in sql("SELECT name FROM profiles")}
     newest = {(row.node, row.model, row.profile_name): row.sequence for row in rows}
@@ -99,7 +101,7 @@ def certificate(sql: Sql, sequence: int, now: datetime) -> GetCertificateRespons
 @query
 def fleet(sql: Sql, now: datetime) -> Fleet:
     slow, flags = _slow(sql, now), defaultdict[str, list[Flag]](list)
-    for row in sql(f"SELECT sequence, node FROM records WHERE {records.VALID}"):
+    for row in sql(f"SELECT sequence, node FROM records WHERE {records.VALID} AND expires_ms > ?", ms(now)):
         flags[row.node] += slow.get(row.sequence, [])
     nodes = []
     for row in sql("SELECT *, (SELECT count(*) FROM cells WHERE node = name) AS cells FROM nodes ORDER BY name"):

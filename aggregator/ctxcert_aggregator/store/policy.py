@@ -79,8 +79,12 @@ def evidence_for(sql: Sql, item: Affected, level: Level.ValueType) -> Evidence |
 
 
 @transaction
-def apply(sql: Sql, wanted: Sequence[Profile], level: Level.ValueType, act: Act) -> None:
-    """Records of other budgets go stale at once. Their jobs go on from the same samples, and may need no more."""
+def apply(sql: Sql, wanted: Sequence[Profile] | None, level: Level.ValueType, act: Act) -> None:
+    """Records of other budgets go stale at once. Their jobs go on from the same samples, and may need no more.
+
+    With None the profiles stay, and only the records of an earlier judge are affected.
+    """
+    wanted = _profiles(sql) if wanted is None else wanted
     items, in_force = _affected(sql, wanted, act.now), _profiles(sql)
     for profile in in_force:
         if profile not in wanted:

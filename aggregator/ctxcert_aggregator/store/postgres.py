@@ -7,7 +7,9 @@ out work once, holds the fleet to its cap, and makes sequence numbers commit in 
 import asyncio
 import contextlib
 import functools
+import os
 import re
+import socket
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,7 +26,7 @@ log = structlog.get_logger()
 # Advisory locks are named by two numbers. A replica holds (_REPLICAS, its id) for as long as it lives.
 _WRITER, _REPLICAS = 0x63747801, 0x63747802
 _CHANNEL = "ctxcert"
-_PING_S, _RETRY_S = 5, 0.5
+_PING_S, _RETRY_S, _PATIENCE_S = 5, 0.5, 20
 _UNLESS_GIVEN = {
     "application_name": "ctxcert",
     "target_session_attrs": "read-write",
@@ -34,8 +36,8 @@ _UNLESS_GIVEN = {
     "keepalives_interval": 2,
 }
 # A replica that hangs must not keep its locks, and an acknowledged sample must survive a crash.
-_SESSION = """SET idle_in_transaction_session_timeout = '20s'; SET lock_timeout = '60s'; SET synchronous_commit = on;
-    SET default_transaction_isolation = 'read committed'"""
+_SESSION = f"""SET idle_in_transaction_session_timeout = '{_PATIENCE_S}s'; SET lock_timeout = '{3 * _PATIENCE_S}s';
+    SET synchronous_commit = on; SET default_transaction_isolation = 'read committed'"""
 _TYPES = {"BLOB": "BYTEA", "INTEGER": "BIGINT", "TEXT": 'TEXT COLLATE "C"'}  # which sorts as SQLite and Python do
 
 
@@ -147,8 +149,8 @@ async def hear(url: str, replica: str, tell: Callable[[str], None], set_hearing:
         try:
             conninfo = make_conninfo(**_parameters(url))
             async with await psycopg.AsyncConnection.connect(conninfo, autocommit=True) as connection:
-                await connection.execute(f"SET idle_session_timeout = '{4 * _PING_S}s'; LISTEN {_CHANNEL}")
-                await connection.execute(f"SELECT pg_advisory_lock_shared({_REPLICAS}, {replica})")
+                await _promptly(connection, f"SET idle_session_timeout = '{_PATIENCE_S}s'; LISTEN {_CHANNEL}")
+                await _promptly(connection, f"SELECT pg_advisory_lock_shared({_REPLICAS}, {replica})")
                 set_hearing(True)
                 said = ""
                 while True:
@@ -156,9 +158,23 @@ async def hear(url: str, replica: str, tell: Callable[[str], None], set_hearing:
                         sender, _, subject = notice.payload.partition(" ")
                         if sender != replica:
                             tell(subject)
-                    await connection.execute("SELECT 1")
+                    await _promptly(connection, "SELECT 1")
         except psycopg.Error as error:
             set_hearing(False)
             if said != _cause(error):
                 log.warning("no link to the database", reason=(said := _cause(error)))
             await asyncio.sleep(_RETRY_S)
+
+
+async def _promptly(connection: psycopg.AsyncConnection[Any], statement: str) -> None:
+    """TCP notices neither a server that hangs nor a cut behind a pooler, and cancelling would wait for them too."""
+
+    def cut() -> None:
+        with contextlib.suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(connection.fileno())) as wire:
+            wire.shutdown(socket.SHUT_RDWR)
+
+    timer = asyncio.get_running_loop().call_later(_PING_S, cut)
+    try:
+        await connection.execute(statement)
+    finally:
+        timer.cancel()

@@ -52,6 +52,7 @@ def init(address: str | None, from_backup: BinaryIO | None, config: Path, state_
         asyncio.run(state.restore(state_dir, from_backup, act, settings.database))
         click.echo("Restored. Every certificate is stale until it is measured again, and every token is void.")
         click.echo("Nodes that joined after the backup must join again. Remove again any that you removed after it.")
+        click.echo("The signing keys are those of the backup. Repeat any later `certs rotate-key --compromised` now.")
     elif state.is_initialised(state_dir):
         click.echo(f"{state_dir} holds an aggregator already; nothing was changed.")
     else:
