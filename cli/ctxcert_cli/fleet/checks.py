@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -97,6 +97,18 @@ def _cell(report: CellReport, backend: str) -> Iterator[Finding]:
 
 
 async def link(identity: Identity) -> list[Finding]:
+    """The agent needs only one replica, so another that does not answer is a warning."""
+    tried = await asyncio.gather(*(_replica(identity.at([address])) for address in identity.addresses))
+    findings = list(dict.fromkeys(finding for own in tried for finding in own))
+    if not any(each.topic == "aggregator" and each.level == OK for each in findings):
+        return findings
+    return [
+        replace(each, level=WARNING) if (each.topic, each.level) == ("aggregator", PROBLEM) else each
+        for each in findings
+    ]
+
+
+async def _replica(identity: Identity) -> list[Finding]:
     certificate, now = identity.certificate, datetime.now(UTC)
     until = format_moment(certificate.not_valid_after_utc)
     rejoin = f"Join again with a token from `ctxcert token create --name {identity.name}`."
@@ -116,7 +128,7 @@ async def link(identity: Identity) -> list[Finding]:
         fix = "Start it and open its port. If it has moved, set `aggregator` in the agent's config."
         return [Finding("aggregator", PROBLEM, f"{identity.address} does not answer: {details}", fix)]
     skew_s = (datetime.now(UTC) - answer.sent_at.ToDatetime(UTC)).total_seconds()
-    skew = f"{abs(skew_s):.0f} s {'ahead of' if skew_s > 0 else 'behind'} the aggregator's"
+    skew = f"{abs(skew_s):.0f} s {'ahead of' if skew_s > 0 else 'behind'} the aggregator's at {identity.address}"
     return [
         Finding("aggregator", OK, f"{identity.address} runs ctxcert {answer.version}"),
         Finding("tls", OK, f"known as {answer.name}, with an identity until {until}"),
