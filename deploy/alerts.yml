@@ -1,10 +1,11 @@
 # Prometheus alert rules for a ctxcert aggregator. docs/dashboard.md explains the metrics.
+# Every replica exports the whole fleet, so each rule drops `instance`: one trouble is then one alert.
 groups:
   - name: ctxcert
     rules:
       - alert: CtxcertCertificateExpiring
         # Renewal is queued 15 days before expiry, so it has been held up for over a week.
-        expr: ctxcert_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+        expr: max without (instance) (ctxcert_certificate_expiry_timestamp_seconds) - time() < 7 * 86400
         for: 1h
         labels:
           severity: warning
@@ -13,7 +14,7 @@ groups:
           description: "`ctxcert nodes list` says why its renewal waits."
 
       - alert: CtxcertCertificateDowngraded
-        expr: ctxcert_certificate_downgraded == 1
+        expr: max without (instance) (ctxcert_certificate_downgraded) == 1
         for: 15m
         labels:
           severity: warning
@@ -23,7 +24,7 @@ groups:
 
       - alert: CtxcertLongDeferred
         # The flag itself is raised after a day.
-        expr: ctxcert_node_flag{flag="long_deferred"} == 1
+        expr: max without (instance) (ctxcert_node_flag{flag="long_deferred"}) == 1
         for: 15m
         labels:
           severity: warning
@@ -33,7 +34,7 @@ groups:
 
       - alert: CtxcertAgentSilent
         # The flag itself is raised after 15 minutes.
-        expr: ctxcert_node_flag{flag="silent"} == 1
+        expr: max without (instance) (ctxcert_node_flag{flag="silent"}) == 1
         for: 15m
         labels:
           severity: warning
@@ -42,16 +43,16 @@ groups:
           description: "Its certificates stay valid, but nothing checks them. Run `ctxcert doctor` there."
 
       - alert: CtxcertSpoolGrowing
-        # A sample or two are in flight during any run.
+        # A sample or two are in flight during any run. A backlog stops rising when its run ends, and is then stuck.
         expr: >-
-          ctxcert_agent_unacknowledged_samples > 5
-          and ctxcert_agent_unacknowledged_samples > ctxcert_agent_unacknowledged_samples offset 10m
+          (max without (instance) (ctxcert_agent_unacknowledged_samples) > 5)
+          >= max without (instance) (ctxcert_agent_unacknowledged_samples offset 10m)
         for: 15m
         labels:
           severity: warning
         annotations:
           summary: "Samples are piling up in the spool on {{ $labels.node }}"
-          description: "The aggregator hears the agent but is not storing its samples. Look at its log and its disk."
+          description: "The aggregator has not stored them. Look at its log and its disk, and at the link between them."
 
       - alert: CtxcertMetricsMissing
         # None of the rules above can fire without them.

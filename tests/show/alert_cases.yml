@@ -16,6 +16,7 @@ tests:
       # A few samples are in flight during any run, and a backlog that drains is no trouble.
       - { series: 'ctxcert_agent_unacknowledged_samples{node="fine"}', values: "0 1 0 2 0 1 0 1 2 3 0 1 2 90-5x11" }
       - { series: 'ctxcert_agent_unacknowledged_samples{node="clogged"}', values: "0+5x24" }
+      - { series: 'ctxcert_agent_unacknowledged_samples{node="stuck"}', values: "0 40x23" }
     promql_expr_test:
       - expr: ALERTS{alertstate="firing"}
         eval_time: 10m
@@ -29,7 +30,30 @@ tests:
           - { labels: '{alertname="CtxcertLongDeferred",node="busy"}', value: 1 }
           - { labels: '{alertname="CtxcertAgentSilent",node="gone"}', value: 1 }
           - { labels: '{alertname="CtxcertSpoolGrowing",node="clogged"}', value: 1 }
+          - { labels: '{alertname="CtxcertSpoolGrowing",node="stuck"}', value: 1 }
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 3h
         exp_samples:
           - { labels: '{alertname="CtxcertMetricsMissing"}', value: 1 }
+  # Two replicas, of which the first is lost after 75 minutes.
+  - interval: 5m
+    input_series:
+      - { series: 'ctxcert_build_info{instance="a",version="1"}', values: "1x15" }
+      - { series: 'ctxcert_build_info{instance="b",version="1"}', values: "1x24" }
+      - { series: 'ctxcert_certificate_expiry_timestamp_seconds{instance="a",node="n"}', values: "1x15" }
+      - { series: 'ctxcert_certificate_expiry_timestamp_seconds{instance="b",node="n"}', values: "1x24" }
+      - { series: 'ctxcert_certificate_downgraded{instance="a",node="n"}', values: "1x15" }
+      - { series: 'ctxcert_certificate_downgraded{instance="b",node="n"}', values: "1x24" }
+      - { series: 'ctxcert_node_flag{instance="a",node="n",flag="long_deferred"}', values: "1x15" }
+      - { series: 'ctxcert_node_flag{instance="b",node="n",flag="long_deferred"}', values: "1x24" }
+      - { series: 'ctxcert_node_flag{instance="a",node="n",flag="silent"}', values: "1x15" }
+      - { series: 'ctxcert_node_flag{instance="b",node="n",flag="silent"}', values: "1x24" }
+      - { series: 'ctxcert_agent_unacknowledged_samples{instance="a",node="n"}', values: "9x15" }
+      - { series: 'ctxcert_agent_unacknowledged_samples{instance="b",node="n"}', values: "9x24" }
+    promql_expr_test:
+      - expr: count(ALERTS{alertstate="firing"})
+        eval_time: 70m
+        exp_samples: [{ labels: "{}", value: 5 }]
+      - expr: count(ALERTS{alertstate="firing"})
+        eval_time: 2h
+        exp_samples: [{ labels: "{}", value: 5 }]
