@@ -31,7 +31,7 @@ Exit status: 0 a tier passed, 1 none did, 2 wrong usage or config, 3 could not m
     help="modeld, llama-server, ollama, vllm or openai. [default: detected]",
 )
 @click.option("--model", metavar="NAME", help="The model, when the backend has several.")
-@click.option("--contenox", metavar="PATH", help="The contenox program. By default it is looked for on PATH.")
+@click.option("--contenox", type=click.Path(readable=False), help="The contenox program. [default: the one on PATH]")
 @click.option("--raw", is_flag=True, help="Leave contenox out. The record can then only be provisional.")
 @click.option("--api-key-env", metavar="NAME", help="The environment variable that holds the backend's API key.")
 @click.option("--api-key-file", type=FILE, help="The file that holds the backend's API key.")

@@ -5,7 +5,6 @@ import contextlib
 import shlex
 import signal
 import socket
-import sys
 import tempfile
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -13,10 +12,10 @@ from pathlib import Path
 
 import click
 import grpc
-import structlog
 
 from ctxcert.errors import CannotMeasure, ConfigError
 from ctxcert.messages import to_json
+from ctxcert.service import configure_logs
 from ctxcert.v1.certificate_pb2 import STATUS_VALID
 from ctxcert.v1.control_service_pb2 import CertifyRequest, Progress
 from ctxcert.v1.control_service_pb2_grpc import ControlServiceStub
@@ -36,10 +35,7 @@ from ctxcert_cli.tables import print_record
 
 
 def certify_here(options: Options) -> int:
-    structlog.configure(
-        wrapper_class=structlog.make_filtering_bound_logger("error"),
-        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
-    )
+    configure_logs("error")
     quick = options.level == "quick" or (options.level is None and options.demo)
     request = CertifyRequest(
         node=socket.gethostname(),
@@ -49,6 +45,7 @@ def certify_here(options: Options) -> int:
     )
     target = target_for(options)
     if options.report:
+        output.format_of(options.report)
         output.check_writable(options.report)
     with Display(request) as display:
         result = asyncio.run(until_signalled(_certify(options, target, request, display)))

@@ -5,26 +5,37 @@ import contextlib
 import os
 import socket
 import sys
+import textwrap
 from collections.abc import Coroutine
 
 import structlog
+from structlog.processors import JSONRenderer
+from structlog.typing import EventDict, Processor
 
 
 def configure_logs(level: str) -> None:
     """JSON lines, except on a terminal."""
     # Names come from other programs. As reprs, they cannot steer the terminal.
     console = structlog.dev.ConsoleRenderer(colors=not os.environ.get("NO_COLOR"), repr_native_str=True)
-    renderer = console if sys.stderr.isatty() else structlog.processors.JSONRenderer()
+    renderers: list[Processor] = [_escape_traceback, console] if sys.stderr.isatty() else [JSONRenderer()]
     structlog.configure(
         processors=[
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso"),
             structlog.processors.format_exc_info,
-            renderer,
+            *renderers,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=lambda *_: _Stderr(),
     )
+
+
+def _escape_traceback(_logger: object, _level: str, event: EventDict) -> EventDict:
+    """An error's message may quote another program. Indented, a line of that cannot pass for an entry."""
+    if "exception" in event:
+        text = "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in event["exception"])
+        event["exception"] = textwrap.indent(text, "  ")
+    return event
 
 
 class _Stderr:

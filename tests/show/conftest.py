@@ -1,4 +1,5 @@
 import pytest
+import structlog
 from click.testing import CliRunner
 
 from ctxcert.errors import ExpectedError
@@ -15,7 +16,15 @@ def troubled(tmp_path_factory):
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def own_logs():
+    """For a test that configures the log of this process."""
+    before = structlog.get_config()
+    yield
+    structlog.configure(**before)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, own_logs):
     """Runs a command in this process, in an empty folder, on a host with no other state."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg"))

@@ -1,5 +1,6 @@
 """Help, completion and colour."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -8,9 +9,12 @@ from pathlib import Path
 
 import click
 import pytest
+import structlog
+from click.shell_completion import ShellComplete
 from click.testing import CliRunner
 
 from ctxcert.errors import CannotMeasure
+from ctxcert.service import configure_logs
 from ctxcert_agent.backends.registry import BACKENDS
 from ctxcert_aggregator.judge.policy import built_in_profiles
 from ctxcert_aggregator.report.formats import FORMATS
@@ -59,6 +63,12 @@ def test_bash_completes_commands_options_and_values():
     assert lines == ["compare completion", "--format", "ollama openai"]
 
 
+def test_the_path_of_contenox_is_completed_as_a_file():
+    suggested = ShellComplete(main.cli, {}, "ctxcert", "").get_completions(["certify", "--contenox"], "./c")
+
+    assert [each.type for each in suggested] == ["file"]
+
+
 @pytest.mark.parametrize("shell", ["zsh", "fish"])
 def test_the_other_shells_get_their_scripts(shell):
     assert f"_CTXCERT_COMPLETE={shell}_complete" in CliRunner().invoke(main.cli, ["completion", shell]).stdout
@@ -83,6 +93,32 @@ def test_only_a_terminal_gets_colour_and_only_if_it_wants_it(capsys, monkeypatch
         text = capsys.readouterr().out
         assert bool(COLOUR.search(text)) == (is_terminal and not no_color)
         assert is_terminal or "\x1b" not in text
+
+
+def logged(capfd):
+    structlog.get_logger().error("refused", model=HOSTILE, models=[HOSTILE], exc_info=ValueError(HOSTILE))
+    return capfd.readouterr().err
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_a_log_on_a_terminal_keeps_hostile_text_as_text(capfd, monkeypatch, own_logs, no_color):
+    monkeypatch.setenv("NO_COLOR", no_color)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    configure_logs("info")
+
+    text = logged(capfd)
+
+    assert ("\x1b" in text) == (not no_color)
+    assert text.count(r"\x1b[2J\x9b1m\x07") == 3
+    assert not re.search(r"\x1b\[2J|[\x9b\x07\r\u202e]|^Certified: 999k", text, re.M)
+
+
+def test_certify_logs_as_the_services_do_in_one_line_of_json_when_piped(run, capfd):
+    assert run("certify", "--raw", "--profile", "nowhere")[0] == 2
+
+    [line] = logged(capfd).splitlines()
+
+    assert (line.isprintable(), json.loads(line)["model"]) == (True, HOSTILE)
 
 
 def test_an_error_that_quotes_another_program_stays_text(capsys, monkeypatch):
