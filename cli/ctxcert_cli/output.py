@@ -8,14 +8,16 @@ from pathlib import Path
 from ctxcert.errors import ConfigError
 from ctxcert.state import replacing
 
-_ALIASES = {"htm": "html", "markdown": "md"}
+_ALIASES = {"": "html", "htm": "html", "markdown": "md"}
 FORMAT_NAMES = ["html", "md", "csv", "json"]
 
 
 def format_of(path: Path | None) -> str:
-    """By the file's suffix, and HTML where that says nothing."""
+    """By the file's suffix, and HTML where it has none."""
     suffix = path.suffix.lower().removeprefix(".") if path else ""
-    return suffix if suffix in FORMAT_NAMES else _ALIASES.get(suffix, "html")
+    if (name := _ALIASES.get(suffix, suffix)) not in FORMAT_NAMES:
+        raise ConfigError(f"cannot write {path}: a report's name ends in one of .{', .'.join(FORMAT_NAMES)}")
+    return name
 
 
 def _is_stream(path: Path) -> bool:
@@ -25,6 +27,8 @@ def _is_stream(path: Path) -> bool:
 
 def check_writable(path: Path) -> None:
     """It leaves nothing behind, and an earlier report as it was."""
+    if str(path) == "-":
+        raise ConfigError("--report needs a file's name, since stdout is for the result")
     try:
         if path.is_dir() or (path.exists() and not os.access(path, os.W_OK)):
             raise ConfigError(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'read-only'}")

@@ -5,9 +5,10 @@ import json
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TypeVar
 
 from google.protobuf.json_format import ParseDict, ParseError
 from google.protobuf.message import DecodeError
@@ -27,6 +28,8 @@ from ctxcert_aggregator.store.core import Store
 from ctxcert_aggregator.store.schema import STORE_FILE
 from ctxcert_cli.fleet.admin_options import nearest_way_in
 from ctxcert_cli.options import default_state_dir
+
+T = TypeVar("T")
 
 UNWATCHED = "Nothing watches this machine between runs of certify, so a later change to it does not show here."
 _FROM_FILE = "It was read from a file, which cannot say whether it has gone stale or been revoked since."
@@ -48,7 +51,7 @@ def find(source: str, state_dir: Path | None) -> Finding:
         kind = "fleet"
     if kind == "fleet":
         return _from_fleet(fleet, number)
-    if number not in (each.sequence for each in stored(state_dir)):
+    if number not in (each.sequence for each in stored(local)):
         raise ConfigError(f"there is no record {number} in {local}; `ctxcert report --list` shows their numbers")
     return _from_store(local, number)
 
@@ -59,9 +62,14 @@ def _is_fleet(folder: Path) -> bool:
 
 
 def _places(state_dir: Path | None) -> tuple[Path, Path]:
-    """`certify`'s state directory and the way into the fleet. --state-dir stands for whichever it is."""
+    """`certify`'s state directory and the way into the fleet. --state-dir stands for whichever it is.
+
+    One that is neither stands for both, so that a typing error cannot give another fleet's certificate.
+    """
     if state_dir and _is_fleet(state_dir):
         return default_state_dir(), state_dir
+    if state_dir and not os.path.lexists(state_dir / STORE_FILE):
+        return state_dir, state_dir
     return state_dir or default_state_dir(), nearest_way_in()
 
 
@@ -70,12 +78,7 @@ def stored(state_dir: Path | None) -> list[overview.Issued]:
     folder = state_dir or default_state_dir()
     if _is_fleet(folder):
         raise ConfigError(f"{folder} leads to a fleet; name a certificate by its number in `ctxcert certs list`")
-
-    async def read() -> list[overview.Issued]:
-        async with Store(folder / STORE_FILE) as store:
-            return await overview.all_issued(store, datetime.now(UTC))
-
-    if found := os.path.lexists(folder / STORE_FILE) and asyncio.run(read()):
+    if found := os.path.lexists(folder / STORE_FILE) and _read(folder, overview.all_issued):
         return found
     raise ConfigError(
         f"{folder} holds no record; run `ctxcert certify`, pass --state-dir, or name a file or fleet:NUMBER"
@@ -90,14 +93,17 @@ def _by_age(word: str, issued: Sequence[overview.Issued], folder: Path) -> int:
     return same[-2 if word == "previous" else -1].sequence
 
 
-def _from_store(folder: Path, number: int) -> Finding:
-    async def read() -> Finding:
+def _read(folder: Path, query: Callable[[Store, datetime], Awaitable[T]]) -> T:
+    async def opened() -> T:
         async with Store(folder / STORE_FILE) as store:
-            now = datetime.now(UTC)
-            found = (await listings.certificate(store, number, now)).certificate
-        return Finding.of(found, now, UNWATCHED)
+            return await query(store, datetime.now(UTC))
 
-    return asyncio.run(read())
+    return asyncio.run(opened())
+
+
+def _from_store(folder: Path, number: int) -> Finding:
+    found = _read(folder, lambda store, now: listings.certificate(store, number, now))
+    return Finding.of(found.certificate, datetime.now(UTC), UNWATCHED)
 
 
 def _from_fleet(way_in: Path, number: int) -> Finding:

@@ -15,7 +15,8 @@ from ctxcert_aggregator.report.text import printable
 _STYLES = {pb.VERDICT_PASS: "green", pb.VERDICT_FAIL: "red", pb.VERDICT_INCONCLUSIVE: "yellow"}
 
 
-def print_record(record: pb.Record) -> None:
+def print_record(record: pb.Record, summary: str = "") -> None:
+    """A record that has ended needs another summary, since its own may say that it is certified."""
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 120
@@ -41,7 +42,7 @@ def print_record(record: pb.Record) -> None:
     line(f"{figures}{f' ({kind})' if kind else ''}.")
     for reservation in record.reservations:
         line(f"Not certifiable: {reservation.sentence}")
-    line(record.summary, "bold")
+    line(summary or record.summary, "bold")
 
 
 def _tier_table(record: pb.Record) -> Table:

@@ -58,6 +58,8 @@ def test_a_number_that_could_mean_two_records_is_refused(run, upgraded):
 
     assert run("report", "3") == (2, "this host has both its own records and a fleet's; say local:3 or fleet:3")
     assert run("report", "local:3")[0] == 0
+    assert run("report", "local:3", "--state-dir", "xdg/ctxcert/login")[0] == 0
+    assert "mistyped" in run("report", "fleet:3", "--state-dir", "mistyped")[1]
 
 
 @pytest.mark.parametrize(
@@ -118,7 +120,23 @@ def test_nothing_is_made_or_lost_by_a_wrong_request(run):
     assert run("report", "nowhere.json") == (2, "cannot read nowhere.json: No such file or directory")
     assert run("report", saved("r.json", record()), "-o", "./r.json")[1].startswith("r.json is the record itself")
     assert run("report", "r.json", "-o", "no/r.html") == (2, "cannot write no/r.html: No such file or directory")
+    assert "ends in one of .html, .md, .csv, .json" in run("report", "r.json", "-o", "r.pdf")[1]
+    assert "ends in one of" in run("certify", "--raw", "--url", "http://127.0.0.1:1", "--report", "r.pdf")[1]
+    assert "--report needs a file's name" in run("compare", "r.json", "r.json", "--report", "-")[1]
     assert [path.name for path in Path().iterdir()] == ["r.json"]
+
+
+@pytest.mark.parametrize(
+    ("status", "age_days", "ended"), [(STATUS_VALID, 0, ""), (STATUS_STALE, 0, "stale"), (STATUS_VALID, 31, "expired")]
+)
+def test_certs_show_calls_only_a_valid_record_certified(run, monkeypatch, status, age_days, ended):
+    found = GetCertificateResponse(certificate=finding(record(age_days=age_days), status).certificate())
+    monkeypatch.setattr("ctxcert_cli.fleet.admin_client.ask", lambda *_: found)
+
+    text = run("certs", "show", 1, "--state-dir", ".")[1]
+
+    assert f"{'When issued, it gave' if ended else 'Certified:'} 16k (agentic). 32k failed first_output" in text
+    assert ("Certified" in text, f"no longer holds. Certificate 1 is {ended}" in text) == (not ended, bool(ended))
 
 
 def test_an_upgrade_is_compared(run, upgraded):

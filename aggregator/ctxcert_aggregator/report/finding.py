@@ -93,12 +93,15 @@ class Finding:
         }[self.standing]
 
     @property
-    def explanation(self) -> str:
+    def obstacle(self) -> str:
         """The record's own summary opens with its claim, which may no longer hold, so only the rest is used."""
+        return self.record.summary.partition(f"({self.record.latency_tier}). ")[2]
+
+    @property
+    def explanation(self) -> str:
         record = self.record
-        obstacle = record.summary.partition(f"({record.latency_tier}). ")[2]
         if not self.has_ended:
-            return obstacle
+            return self.obstacle
         why = self.reason if self.told == self.status else ""
         why = why or (f"its time was up at {format_moment(record.expires_at)}" * (self.status == STATUS_EXPIRED))
         return f"{f'Reason: {why}. ' * bool(why)}The figures below are past measurements, and claim nothing now."

@@ -1,6 +1,7 @@
 """`ctxcert certs`."""
 
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -67,23 +68,29 @@ def show(number: int, state_dir: Path, as_json: bool) -> None:
     """Show a certificate's record, and the history of its node, model and profile."""
     from ctxcert.messages import label
     from ctxcert.v1.admin_service_pb2 import GetCertificateRequest, GetCertificateResponse
-    from ctxcert.v1.certificate_pb2 import STATUS_VALID, Status
+    from ctxcert.v1.certificate_pb2 import Status
     from ctxcert_cli.fleet.admin_client import ask, printed_as_json, say
 
     found = ask(state_dir, "GetCertificate", GetCertificateRequest(sequence=number), GetCertificateResponse)
     if printed_as_json(found, as_json):
         return
 
+    from ctxcert_aggregator.report.figures import context
+    from ctxcert_aggregator.report.finding import Finding
     from ctxcert_cli.tables import print_record
 
     one = found.certificate
+    finding = Finding.of(one, datetime.now(UTC))
     standing = (
-        f"Certificate {number} is {label(Status, one.status)}{f': {one.status_reason}' * bool(one.status_reason)}"
+        f"Certificate {number} is {label(Status, finding.status)}{f': {one.status_reason}' * bool(one.status_reason)}"
     )
     say(f"{standing} ({one.model} on {one.node}, cell {one.cell_id}).")
-    print_record(one.record)
-    if one.status != STATUS_VALID:
+    if finding.has_ended:
+        gave = context(finding.claim) + ", provisionally" * bool(one.record.provisional_context)
+        print_record(one.record, f"When issued, it gave {gave} ({one.latency_tier}). {finding.obstacle}")
         say(f"That no longer holds. {standing}")
+    else:
+        print_record(one.record)
     for flag in one.flags:
         say(f"{flag.code}: {flag.sentence}")
     click.echo("\nHistory:")
