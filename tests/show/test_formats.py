@@ -11,7 +11,8 @@ from markdown_it import MarkdownIt
 
 from ctxcert.v1 import certificate_pb2 as pb
 from ctxcert.v1.policy_pb2 import LEVEL_QUICK
-from ctxcert.v1.record_pb2 import Percentiles
+from ctxcert.v1.record_pb2 import Percentiles, Reuse
+from ctxcert.v1.sample_pb2 import TURN_KIND_COLD
 from ctxcert_aggregator.report import charts, formats, tables
 from ctxcert_aggregator.report.figures import ABSENT, METRICS
 from ctxcert_aggregator.report.text import markdown_text, printable, spreadsheet_text
@@ -88,6 +89,13 @@ def test_a_backend_without_counters_gets_words_and_not_an_empty_bar():
     assert "warm: no counts; stable context reused, by timing." in chart.get("aria-label")
 
 
+def test_phases_that_were_not_measured_are_not_drawn_as_nothing():
+    chart = ElementTree.fromstring(charts.phases([Reuse(kind=TURN_KIND_COLD, turn_ms=6000)]))
+
+    assert chart.findall("rect") == []
+    assert "cold: 6 s; the backend gives no phases." in chart.get("aria-label")
+
+
 def test_modelds_two_prefill_phases_are_shown_apart():
     made = record()
     for row in made.reuse_slope:
@@ -106,6 +114,8 @@ def test_a_record_without_one_turn_can_be_shown():
     for write, _ in formats.FORMATS.values():
         assert "clamp" in write(finding(made))
     assert tables.contexts(finding(made)).rows[0][:2] == ("Fits", "unknown")
+    assert rows_of(finding(made))[0]["fits_context"] == ""
+    assert "Cold first output" not in formats.as_html(finding(made))
 
 
 def test_hostile_text_stays_text_in_markdown():

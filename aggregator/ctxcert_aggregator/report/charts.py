@@ -39,6 +39,14 @@ def point(name: str, spread: pb.Percentiles) -> Point | None:
     return Point(middle, high, f"{name}: p50 {middle}, p95 {high}, count {spread.count}") if middle and high else None
 
 
+def has_curves(record: pb.Record) -> bool:
+    """The decode bound is one too, where it failed a tier without a run."""
+    timed = (
+        metric.spread(t, turns).count for t in record.tiers for turns in figures.TURNS for metric in figures.METRICS
+    )
+    return any(timed) or any("decode_bound" in tier.failed_gates for tier in record.tiers)
+
+
 def latency(record: pb.Record, metric: Metric, climb: str) -> Markup:
     kinds = {"first": climb} | ({"second": "history"} if climb == "warm" else {})
     series = [
@@ -108,11 +116,13 @@ def reuse(rows: Sequence[pb.Reuse]) -> Markup:
 
 def phases(rows: Sequence[pb.Reuse]) -> Markup:
     def bar(row: pb.Reuse) -> Bar:
-        split = row.HasField("ensure_prefix_ms")
+        split, total = row.HasField("ensure_prefix_ms"), shown(measured(row, "turn_ms"), format_ms)
+        if not (split or row.HasField("prefill_ms") or row.HasField("decode_ms")):
+            return Bar(figures.turn_name(row), f"{total}; the backend gives no phases")
         parts = [("solid", row.ensure_prefix_ms), ("hatched", row.prefill_suffix_ms if split else row.prefill_ms)]
         parts.append(("light", row.decode_ms))
         parts.append(("hollow", row.turn_ms - sum(length for _, length in parts)))
-        return Bar(figures.turn_name(row), shown(measured(row, "turn_ms"), format_ms), parts)
+        return Bar(figures.turn_name(row), total, parts)
 
     return _bars("Turn time, by phase.", [bar(row) for row in rows], right=70)
 

@@ -65,10 +65,15 @@ def context(tokens: int) -> str:
     return format_tokens(tokens) if tokens else "none"
 
 
-def fits(record: pb.Record) -> str:
+def fits_tokens(record: pb.Record) -> int | None:
     """0 is also what a record holds when nothing showed whether the model fits."""
     refused = any("fit" in tier.failed_gates for tier in record.tiers[:1])
-    return context(record.fits_context) if record.fits_context or refused else "unknown"
+    return record.fits_context if record.fits_context or refused else None
+
+
+def fits(record: pb.Record) -> str:
+    tokens = fits_tokens(record)
+    return "unknown" if tokens is None else context(tokens)
 
 
 def score(found: pb.Score) -> str:

@@ -65,7 +65,7 @@ def _csv_rows(finding: Finding) -> Iterator[dict[str, str | float | None]]:
         "expires_at": record.expires_at.ToJsonString(),
         "certified_context": finding.certified_context,
         "provisional_context": finding.provisional_context,
-        "fits_context": record.fits_context,
+        "fits_context": figures.fits_tokens(record),
     }
     for tier in record.tiers:
         bound = physics.decode_bound(record.cell, tier.tokens)
