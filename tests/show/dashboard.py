@@ -36,7 +36,8 @@ def add_node(sql, name, silent=False, problem="", spooled=0, **labels):
 
 def add_cell(sql, made):
     key = {"node": made.node, "cell_id": made.cell.id, "model": text_of(made.cell.facts, "model_name")}
-    insert(sql, "cells", **key, backend="backend", cell=made.cell.SerializeToString(), needs_window=0, outage="")
+    backend = text_of(made.cell.facts, "backend")
+    insert(sql, "cells", **key, backend=backend, cell=made.cell.SerializeToString(), needs_window=0, outage="")
 
 
 def add_record(sql, made, status=STATUS_VALID, reason="", with_cell=True):
@@ -91,20 +92,20 @@ class Answer:
 
 
 class Dashboard(contextlib.AbstractContextManager):
-    def __init__(self, folder, fill=lambda sql: None, **settings):
+    def __init__(self, folder, fill=lambda sql: None, database=None, **settings):
         [self.port] = free_ports(1)
         self.url = f"http://127.0.0.1:{self.port}/"
         self._config = AggregatorConfig(address="127.0.0.1", dashboard={"port": self.port} | settings)
         self._loop, self._stack = asyncio.new_event_loop(), contextlib.AsyncExitStack()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
-        self.call(self._start(folder, fill))
+        self.call(self._start(database or folder / "ctxcert.db", fill))
 
     def call(self, work):
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    async def _start(self, folder, fill):
-        self.store, sessions = await self._stack.enter_async_context(Store(folder / "ctxcert.db")), Sessions()
+    async def _start(self, location, fill):
+        self.store, sessions = await self._stack.enter_async_context(Store(location)), Sessions()
         await self.store.transact(fill)
         profile = {"name": "agentic", "profile": agentic().SerializeToString()}
         await self.store.transact(lambda sql: insert(sql, "profiles", **profile))

@@ -79,9 +79,11 @@ def test_a_page_that_outlives_its_record_stops_calling_it_certified(page, tmp_pa
     page.clock.set_system_time(datetime.now(UTC))
     page.goto(f"{troubled.url}?node=healthy")
     assert page.locator(".entry").inner_text() == "16k certified, fits\xa064k"
+    assert page.get_by_role("status").count() == 0
     page.clock.set_system_time(datetime.now(UTC) + timedelta(days=31))
     page.clock.run_for(60_000)
     assert page.locator(".entry").inner_text() == "expired"
+    assert "what it shows may have ended since" in page.get_by_role("status").inner_text()
 
 
 def test_hostile_text_stays_text_on_every_page(page, tmp_path, troubled):
@@ -141,6 +143,8 @@ def test_a_thousand_nodes_by_keyboard(page, tmp_path):
         tab_to("Last")
         enter()
         assert (names()[-1], page.get_by_text("Nodes 951 to 1,000 of 1,000").count()) == ("gpu-1000", 2)
+        page.locator(".entry a").last.scroll_into_view_if_needed()
+        assert 0 <= page.get_by_role("columnheader", name="coder-8b").bounding_box()["y"] < 800
 
         tab_to("1 provisional")
         enter()

@@ -2,13 +2,16 @@
 
 import asyncio
 import base64
+import re
 import socket
 from datetime import UTC, datetime
 from types import SimpleNamespace
 from urllib.parse import urlencode
 
 import pytest
+import structlog
 from aiohttp import web
+from structlog.testing import capture_logs
 
 from ctxcert.config import load_toml
 from ctxcert.errors import CannotMeasure, ConfigError
@@ -18,7 +21,8 @@ from ctxcert.v1.policy_pb2 import LEVEL_QUICK
 from ctxcert_aggregator.config import AggregatorConfig
 from ctxcert_aggregator.store import members, records
 from ctxcert_aggregator.store.audit import Act
-from ctxcert_aggregator.web import pace, server
+from ctxcert_aggregator.store.core import Store
+from ctxcert_aggregator.web import fleet, pace, server
 from ctxcert_aggregator.web.settings import DashboardSettings
 from tests.show.dashboard import Dashboard, add_node, add_record, troubled_fleet
 from tests.show.made import HOSTILE, record
@@ -138,6 +142,59 @@ def test_what_is_no_downgrade(tmp_path):
         assert [cell["downgraded_from"] for own in dashboard.cells().values() for cell in own] == [0] * 4
         series = 'ctxcert_certified_context_tokens{model="coder-8b",node="twins",profile="agentic"}'
         assert [line for line in dashboard.get("/metrics").text.splitlines() if series in line] == [f"{series} 8192.0"]
+
+
+def test_a_models_two_backends_are_told_apart_and_only_the_slow_one_is_an_outlier(tmp_path):
+    def fill(sql):
+        for name, slowness in (("peer", 1), ("twins", 2.2)):
+            add_node(sql, name)
+            add_record(sql, record(name, slowness=slowness, backend="ollama"))
+        add_record(sql, record("twins"))
+
+    with Dashboard(tmp_path, fill) as dashboard:
+        flagged = {cell["backend"]: [flag["code"] for flag in cell["flags"]] for cell in dashboard.cells()["twins"]}
+        named = re.findall(r">(\d+k) certified<.*?<small>On (\S+)</small>", dashboard.get("/?node=twins").text)
+
+    assert flagged == {"ollama": ["slower_than_peers"], "llama-server": []}
+    assert sorted(named) == [("16k", "llama-server"), ("8k", "ollama")]
+
+
+def test_postgresql_gives_the_same_fleet(tmp_path, troubled, postgres):
+    def told(dashboard):
+        return re.sub(r"(_timestamp_seconds{.*}) .*", r"\1", dashboard.get("/metrics").text).splitlines()
+
+    with Dashboard(tmp_path, troubled_fleet, postgres.new_database()) as dashboard:
+        assert sorted(told(dashboard)) == sorted(told(troubled))
+        assert [past["sequence"] for past in dashboard.get("/api/certificate?number=7").json["history"]] == [7, 6]
+
+
+async def test_a_read_that_the_database_held_up_is_not_reused_for_long(tmp_path, monkeypatch):
+    clock, reads = SimpleNamespace(now=0), []
+    monkeypatch.setattr(fleet, "time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    async def stalled():
+        reads.append(clock.now)
+        clock.now += 60
+        return []
+
+    async with Store(tmp_path / "ctxcert.db") as store:
+        reader = fleet.Reader(store, stalled)
+        for clock.now in (0, 80, 100):
+            await reader.read()
+
+    assert reads == [0, 100]
+
+
+def test_a_malformed_request_is_not_logged_and_a_fault_of_ours_is(troubled, caplog, monkeypatch):
+    monkeypatch.setattr("ctxcert_aggregator.web.metrics.exposition", lambda _: 1 / 0)
+    monkeypatch.setattr(server, "log", structlog.wrap_logger(None, wrapper_class=structlog.BoundLogger))
+
+    with capture_logs() as entries:
+        assert troubled.get("/", **{"Content-Length": "many"}).status == 400
+        assert troubled.get("/metrics").status == 500
+
+    assert [type(entry["exc_info"]) for entry in entries] == [ZeroDivisionError]
+    assert caplog.records == []
 
 
 @pytest.mark.parametrize(

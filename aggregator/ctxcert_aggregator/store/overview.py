@@ -39,7 +39,7 @@ class Issued:
 @dataclass(frozen=True)
 class Inventoried:
     profiles: list[str]
-    cells: list[tuple[str, str, str]]  # node, cell id and model
+    cells: list[tuple[str, str, str, str]]  # node, cell id, model and backend
     latest: list[Issued]  # of each cell and profile, oldest first; cells that are gone included
     unacknowledged_samples: dict[str, int]  # by node, for those not removed
 
@@ -65,7 +65,7 @@ def inventory(sql: Sql, now: datetime) -> Inventoried:
     nodes = sql("SELECT name, inventory FROM nodes WHERE state <> ?", NODE_STATE_REMOVED)
     return Inventoried(
         [row.name for row in sql("SELECT name FROM profiles ORDER BY name")],
-        [tuple(row) for row in sql("SELECT node, cell_id, model FROM cells ORDER BY cell_id")],
+        [tuple(row) for row in sql("SELECT node, cell_id, model, backend FROM cells ORDER BY cell_id")],
         [_issued(row, now) for row in sql(f"{_SELECT} WHERE latest = 1 ORDER BY sequence")],
         {row.name: Inventory.FromString(row.inventory or b"").unacknowledged_samples for row in nodes},
     )

@@ -139,7 +139,7 @@ class _Pages:
             return await _answer(request, lambda: documents.cell(entry, finding, history))
         host = next((host for host in fleet.hosts if host.node.name == about.node), None)
         values = {"about": about, "entry": entry, "host": host, "finding": finding, "history": history}
-        return await _answer(request, lambda: _render("cell.html", **values))
+        return await _answer(request, lambda: _render("cell.html", fleet=fleet, **values))
 
     async def export(self, request: web.Request) -> web.Response:
         suffix = request.query.get("format", "html")

@@ -2,12 +2,14 @@
 
 import asyncio
 import errno
+import logging
 import os
 import socket
 from collections.abc import Awaitable, Callable
 
 import structlog
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from ctxcert.errors import CannotMeasure
 from ctxcert.network import join_address
@@ -20,6 +22,15 @@ from ctxcert_aggregator.web.settings import DashboardSettings
 log = structlog.get_logger()
 
 
+class _ServerLog(logging.Logger):
+    """aiohttp's own would print a traceback among our JSON lines, for anyone who sends a malformed request."""
+
+    def handle(self, record: logging.LogRecord) -> None:
+        error = record.exc_info[1] if record.exc_info else None
+        if record.levelno >= logging.ERROR and not isinstance(error, HttpProcessingError):
+            log.error("a request to the dashboard failed", exc_info=error)
+
+
 async def run(config: AggregatorConfig, store: Store, nodes: Callable[[], Awaitable[list[Node]]]) -> None:
     """Serve until cancelled. It waits just the same when there is nothing to serve."""
     settings = config.dashboard
@@ -29,7 +40,8 @@ async def run(config: AggregatorConfig, store: Store, nodes: Callable[[], Awaita
         await asyncio.Event().wait()
         return
     with listener:
-        runner = web.AppRunner(application(store, nodes, token), access_log=None, shutdown_timeout=0.2)
+        app = application(store, nodes, token)
+        runner = web.AppRunner(app, access_log=None, logger=_ServerLog("dashboard"), shutdown_timeout=0.2)
         await runner.setup()
         try:
             await web.SockSite(runner, listener).start()
