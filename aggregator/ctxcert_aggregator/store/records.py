@@ -15,7 +15,7 @@ from ctxcert_aggregator.store.audit import Act, note
 from ctxcert_aggregator.store.core import Refused, Sql, insert, ms, next_number, transaction, update
 
 VALID = f"latest = 1 AND status = {STATUS_VALID}"  # or expired, which is never stored
-# The latest of each cell that is there now, and of those gone while theirs had time left. History does not add to these.
+# The latest of each cell that is there now, and of those gone while theirs had time left.
 RECENT = """sequence IN (
     SELECT sequence FROM records WHERE latest = 1 AND expires_ms > ?
     UNION SELECT (

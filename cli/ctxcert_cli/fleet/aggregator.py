@@ -1,5 +1,6 @@
 """`ctxcert aggregator`: setting one up, running it, and backing it up."""
 
+import gc
 import os
 from datetime import UTC, datetime
 from pathlib import Path
@@ -79,6 +80,9 @@ def run(config: Path, state_dir: Path) -> None:
     settings = load_toml(config, AggregatorConfig)
     become_owner(state_dir)
     configure_logs("info")
+    # Every call leaves cycles behind. Walking the libraries' objects for each few hundred of them is wasted.
+    gc.freeze()
+    gc.set_threshold(20_000)
     asyncio.run(until_signalled(server.run(settings, state_dir)))
 
 
