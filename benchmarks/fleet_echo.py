@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import resource
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -12,13 +11,9 @@ from pathlib import Path
 import grpc
 
 from ctxcert_aggregator.authority import load_authority
+from ctxcert_aggregator.listening import allow_many_connections
 
 METHOD = "/echo/Echo"
-
-
-def allow_many_files() -> None:
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (65_536 if hard < 0 else min(hard, 65_536), hard))
 
 
 @contextlib.contextmanager
@@ -44,5 +39,5 @@ async def _serve(state_dir: Path) -> None:
 
 
 if __name__ == "__main__":
-    allow_many_files()
+    allow_many_connections()
     asyncio.run(_serve(Path(sys.argv[1])))

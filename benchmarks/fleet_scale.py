@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.fleet_echo import METHOD, allow_many_files, echo_server
+from benchmarks.fleet_echo import METHOD, echo_server
 from benchmarks.fleet_seed import cell, seed
 from ctxcert.identity import Identity
 from ctxcert.service import configure_logs
@@ -31,6 +31,7 @@ from ctxcert_agent.fleet.credentials import Credentials, begin_lineage
 from ctxcert_agent.fleet.link import Link
 from ctxcert_agent.fleet.settings import Settings
 from ctxcert_agent.fleet.spool import Spool
+from ctxcert_aggregator.listening import allow_many_connections
 from tests.fleet.processes import Fleet
 from tests.support.postgres import Postgres
 
@@ -100,7 +101,7 @@ async def measure(fleet: Fleet, identities: list[Identity], hold_s: float) -> No
         async with asyncio.timeout(30):
             while await agents[0].state() != STATE_REVOKED:
                 await asyncio.sleep(0.001)
-        print(f"A revocation reached its agent in {(time.monotonic() - started) * 1000:.0f} ms")
+        print(f"A revocation reached its agent within {(time.monotonic() - started) * 1000:.0f} ms")
         assert not fleet.aggregator.said("agent refused")
     finally:
         for task in running:
@@ -114,7 +115,7 @@ def main() -> None:
     parser.add_argument("--hold-s", type=float, default=65, help="longer than the agents' minute between reports")
     parser.add_argument("--postgres", action="store_true", help="needs initdb on PATH")
     given = parser.parse_args()
-    allow_many_files()
+    allow_many_connections()
     configure_logs("error")
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(Postgres(shutil.which("initdb"))) if given.postgres else None

@@ -24,7 +24,7 @@ from ctxcert.v1.record_pb2 import VERDICT_FAIL, VERDICT_PASS, Record
 from ctxcert_agent import daemon
 from ctxcert_agent.config import Target
 from ctxcert_agent.discovery import find_backend
-from ctxcert_aggregator import server
+from ctxcert_aggregator import private
 from ctxcert_aggregator.report.text import printable
 from ctxcert_cli import output
 from ctxcert_cli.demo.setup import demo_target
@@ -102,10 +102,10 @@ async def _certify(options: Options, target: Target, request: CertifyRequest, di
 async def certify(
     target: Target, request: CertifyRequest, state_dir: Path, on_progress: Callable[[Progress], None]
 ) -> Record:
-    with tempfile.TemporaryDirectory(prefix="ctxcert-") as private:
-        path = Path(private) / "socket"
+    with tempfile.TemporaryDirectory(prefix="ctxcert-") as folder:
+        path = Path(folder) / "socket"
         address = f"unix:{path}"
-        tasks: list[asyncio.Task[Record | None]] = [asyncio.create_task(server.run_private(path, state_dir))]
+        tasks: list[asyncio.Task[Record | None]] = [asyncio.create_task(private.run(path, state_dir))]
         try:
             while not path.exists() and not tasks[0].done():
                 await asyncio.sleep(0.005)

@@ -7,7 +7,7 @@ import sys
 import click
 
 from ctxcert import __version__
-from ctxcert.errors import ExpectedError
+from ctxcert.errors import ConfigError, ExpectedError
 from ctxcert_aggregator.report.text import printable
 from ctxcert_cli.certify import certify
 from ctxcert_cli.completion import completion
@@ -40,6 +40,11 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")  # a name that the locale cannot spell must not cost the result
     try:
         cli()
+    except UnicodeEncodeError as error:
+        if error.object not in "".join(sys.argv):
+            raise
+        click.echo(f"ctxcert: the argument {error.object!a} is not valid UTF-8", err=True)
+        sys.exit(ConfigError.exit_status)
     except ExpectedError as error:
         # It may quote another program. Indented, a second line of that cannot pass for one of ours.
         click.echo("ctxcert: " + "\n  ".join(map(printable, str(error).split("\n"))), err=True)

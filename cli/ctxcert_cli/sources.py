@@ -1,14 +1,12 @@
 """Finding the record that a user names: in `certify`'s state directory, in a fleet, or in a file."""
 
-import asyncio
 import json
 import os
 import re
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TypeVar
 
 from google.protobuf.json_format import ParseDict, ParseError
 from google.protobuf.message import DecodeError
@@ -24,12 +22,10 @@ from ctxcert_aggregator.judge.intake import nonsense_in
 from ctxcert_aggregator.report.finding import Finding
 from ctxcert_aggregator.state_dir import is_initialised
 from ctxcert_aggregator.store import listings, overview
-from ctxcert_aggregator.store.core import Store
 from ctxcert_aggregator.store.schema import STORE_FILE
 from ctxcert_cli.fleet.admin_options import nearest_way_in
 from ctxcert_cli.options import default_state_dir
-
-T = TypeVar("T")
+from ctxcert_cli.reader import in_own_store
 
 UNWATCHED = "Nothing watches this machine between runs of certify, so a later change to it does not show here."
 _FROM_FILE = "It was read from a file, which cannot say whether it has gone stale or been revoked since."
@@ -75,10 +71,12 @@ def _places(state_dir: Path | None) -> tuple[Path, Path]:
 
 def stored(state_dir: Path | None) -> list[overview.Issued]:
     """The records that `certify` has issued, oldest first. There is at least one."""
-    folder = state_dir or default_state_dir()
+    folder, now = state_dir or default_state_dir(), datetime.now(UTC)
     if _is_fleet(folder):
         raise ConfigError(f"{folder} leads to a fleet; name a certificate by its number in `ctxcert certs list`")
-    if found := os.path.lexists(folder / STORE_FILE) and _read(folder, overview.all_issued):
+    if found := os.path.lexists(folder / STORE_FILE) and in_own_store(
+        folder, lambda store: overview.all_issued(store, now)
+    ):
         return found
     raise ConfigError(
         f"{folder} holds no record; run `ctxcert certify`, pass --state-dir, or name a file or fleet:NUMBER"
@@ -93,16 +91,8 @@ def _by_age(word: str, issued: Sequence[overview.Issued], folder: Path) -> int:
     return same[-2 if word == "previous" else -1].sequence
 
 
-def _read(folder: Path, query: Callable[[Store, datetime], Awaitable[T]]) -> T:
-    async def opened() -> T:
-        async with Store(folder / STORE_FILE) as store:
-            return await query(store, datetime.now(UTC))
-
-    return asyncio.run(opened())
-
-
 def _from_store(folder: Path, number: int) -> Finding:
-    found = _read(folder, lambda store, now: listings.certificate(store, number, now))
+    found = in_own_store(folder, lambda store: listings.certificate(store, number, datetime.now(UTC)))
     return Finding.of(found.certificate, datetime.now(UTC), UNWATCHED)
 
 

@@ -14,7 +14,7 @@ from ctxcert import signing
 from ctxcert.errors import ConfigError
 from ctxcert.v1 import answer_pb2
 from ctxcert.v1.bundle_pb2 import Dossier
-from ctxcert.v1.certificate_service_pb2 import PickRequest
+from ctxcert.v1.certificate_service_pb2 import PickRequest, Query
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator import bundles
 from ctxcert_aggregator.store import exports, keys, published, upkeep
@@ -139,6 +139,24 @@ def test_on_one_machine_from_certify_to_pick_export_and_verify(certify, scripted
     file.write_text(json.dumps(bundle))
     refused = ctxcert("certs", "verify", file, "--keys", key_file)
     assert (refused.status, refused.stdout, "changed after signing" in refused.stderr) == (1, "", True)
+
+
+def test_on_one_machine_a_fault_under_one_profile_ends_the_records_of_the_others(certify, scripted, tmp_path):
+    backend = scripted()
+    assert certify(backend.url, "--profile", "test").status == 0
+    (tmp_path / "other.toml").write_text((tmp_path / "policy.toml").read_text().replace(".test]", ".other]"))
+    backend.script.cuts_to = 600
+
+    assert certify(backend.url, "--fresh", "--policy", tmp_path / "other.toml").tier()["failed_gates"] == ["clamp"]
+
+    [first] = reader.pick(tmp_path / "state", PickRequest(query=Query(latency_tier="test"))).others
+    assert (first.state, "clamp" in first.reason) == (answer_pb2.STATE_STALE, True)
+
+
+def test_an_argument_that_is_not_text_is_named(tmp_path):
+    refused = ctxcert("pick", "--model", "\udcff", "--state-dir", tmp_path)
+
+    assert (refused.status, "not valid UTF-8" in refused.stderr) == (2, True)
 
 
 @pytest.mark.parametrize("text", ["", "[]", "{}", '{"record": 3}', "null"])

@@ -131,8 +131,7 @@ def carry_on(sql: Sql, job_id: str, failed: tuple[int, str] | None, not_before: 
 @transaction
 def disprove_others(sql: Sql, job_id: str, tier: int, why: str, now: datetime) -> None:
     """End the cell's records that claim this tier on older evidence, and have them measured afresh."""
-    job = _job(sql, job_id)
-    if not job or job.cause == ATTENDED:
+    if not (job := _job(sql, job_id)):
         return
     older = "SELECT id FROM series WHERE opened_ms < (SELECT opened_ms FROM series WHERE id = ?)"
     where = f"{records.OF_CELL} AND (certified_context >= ? OR provisional_context >= ?) AND series_id IN ({older})"

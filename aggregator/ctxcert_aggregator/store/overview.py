@@ -11,7 +11,7 @@ from ctxcert.v1.certificate_pb2 import STATUS_REVOKED, Status
 from ctxcert.v1.policy_pb2 import LEVEL_FULL
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.store import records
-from ctxcert_aggregator.store.core import Sql, moment, query
+from ctxcert_aggregator.store.core import Sql, moment, ms, query
 
 _SELECT = (
     "SELECT sequence, node, cell_id, model, profile_name, certified_context, provisional_context,"
@@ -40,7 +40,7 @@ class Issued:
 class Inventoried:
     profiles: list[str]
     cells: list[tuple[str, str, str, str]]  # node, cell id, model and backend
-    latest: list[Issued]  # of each cell and profile, oldest first; cells that are gone included
+    latest: list[Issued]  # of each cell and profile, oldest first; also of cells gone in the last month
     unacknowledged_samples: dict[str, int]  # by node, for those not removed
 
 
@@ -66,7 +66,7 @@ def inventory(sql: Sql, now: datetime) -> Inventoried:
     return Inventoried(
         [row.name for row in sql("SELECT name FROM profiles ORDER BY name")],
         [tuple(row) for row in sql("SELECT node, cell_id, model, backend FROM cells ORDER BY cell_id")],
-        [_issued(row, now) for row in sql(f"{_SELECT} WHERE latest = 1 ORDER BY sequence")],
+        [_issued(row, now) for row in sql(f"{_SELECT} WHERE {records.RECENT} ORDER BY sequence", ms(now))],
         {row.name: Inventory.FromString(row.inventory or b"").unacknowledged_samples for row in nodes},
     )
 

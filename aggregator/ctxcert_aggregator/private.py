@@ -1,0 +1,39 @@
+"""The aggregator inside `ctxcert certify`: one attended job, and no fleet."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+
+import grpc
+
+from ctxcert import state
+from ctxcert.errors import ConfigError
+from ctxcert.v1.agent_service_pb2_grpc import add_AgentServiceServicer_to_server
+from ctxcert.v1.control_service_pb2_grpc import add_ControlServiceServicer_to_server
+from ctxcert_aggregator.config import Rules
+from ctxcert_aggregator.listening import serving
+from ctxcert_aggregator.schedule.scheduler import Scheduler
+from ctxcert_aggregator.services.agents import Agents
+from ctxcert_aggregator.services.control import Control
+from ctxcert_aggregator.sessions import Sessions
+from ctxcert_aggregator.state_dir import is_initialised
+from ctxcert_aggregator.store import jobs, keys
+from ctxcert_aggregator.store.audit import Act
+from ctxcert_aggregator.store.core import Store
+from ctxcert_aggregator.store.schema import STORE_FILE
+
+
+async def run(path: Path, state_dir: Path) -> None:
+    """Serve until cancelled. The socket trusts all comers, so its folder must be private."""
+    if is_initialised(state_dir):
+        raise ConfigError(f"{state_dir} belongs to a fleet's aggregator; pass another --state-dir")
+    with state.own(state_dir):
+        async with Store(state_dir / STORE_FILE) as store:
+            await keys.prepare(store, keys.NO_SECRET, Act(datetime.now(UTC)))
+            await jobs.drop_attended(store)
+            sessions, server = Sessions(), grpc.aio.server()
+            scheduler = Scheduler(store, sessions, Rules(), keys.NO_SECRET)
+            add_AgentServiceServicer_to_server(Agents(store, sessions, scheduler), server)
+            add_ControlServiceServicer_to_server(Control(store, sessions, scheduler), server)
+            server.add_insecure_port(f"unix:{path}")
+            async with serving(server):
+                await scheduler.run()
