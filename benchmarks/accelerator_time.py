@@ -16,6 +16,7 @@ from benchmarks.simulated import Accelerator, worker_on
 from ctxcert.units import format_tokens
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.policy_pb2 import LEVEL_FULL, Profile
+from ctxcert.v1.run_pb2 import STAGE_CONFIRM
 from ctxcert_aggregator.judge.evidence import Evidence, PastRun
 from ctxcert_aggregator.judge.ladder import CLIMBS, KIND_OF, climb_ladder
 from ctxcert_aggregator.judge.plan import next_run, still_wanted
@@ -50,7 +51,8 @@ def climb(accelerator: Accelerator, profile: Profile) -> Outcome:
 
     def goes_on(sample: pb.Sample) -> bool:
         samples.append(sample)
-        return sample.kind == pb.TURN_KIND_PROBE or still_wanted(runs[-1].run, climb_ladder(evidence()))
+        run = runs[-1].run  # as in a fleet, only a confirming run is cut short
+        return run.stage != STAGE_CONFIRM or still_wanted(run, climb_ladder(evidence()))
 
     with worker_on(accelerator) as worker:
         while run := next_run(now := evidence(), ladder := climb_ladder(now)):
@@ -93,7 +95,8 @@ def compare(machine: Machine, profile: Profile, as_modeld: bool, seeds: int) -> 
     others = sorted({_tiers(each.verdict) for each in (*ours, frugal)} - {_tiers(fixed.verdict)})
     verdict = _tiers(fixed.verdict) + "".join(f", but {other}" for other in others)
     columns = [machine.name, profile.name, verdict + ("" if is_clear(profile, frugal) else " (near)")]
-    ratios = (busy_s / fixed.busy_s, busy_s / frugal.busy_s, claim_s / frugal.busy_s)
+    worst_s = max(each.busy_s for each in ours)
+    ratios = (busy_s / fixed.busy_s, *(seconds / frugal.busy_s for seconds in (busy_s, worst_s, claim_s)))
     return f"| {' | '.join([*columns, f'{busy_s / 60:.0f}', *(f'{ratio:.2f}' for ratio in ratios)])} |"
 
 
@@ -102,10 +105,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--profile", choices=list(profiles), action="append")
     parser.add_argument("--modeld", action="store_true", help="history is computed again, and a token count is a turn")
-    parser.add_argument("--seeds", type=int, default=5, help="ladders to average; they differ in the probes missed")
+    parser.add_argument("--seeds", type=int, default=10, help="ladders to average; they differ in the probes missed")
     options = parser.parse_args()
-    print("| Machine | Profile | Cold/warm | Minutes | Of fixed | Of frugal | Claim's turns, of frugal |")
-    print("|---" * 7 + "|")
+    print("| Machine | Profile | Cold/warm | Minutes | Of fixed | Of frugal | Worst seed | Claim's turns |")
+    print("|---" * 8 + "|")
     for name, machine in itertools.product(options.profile or profiles, MACHINES):
         print(compare(machine, profiles[name], options.modeld, options.seeds), flush=True)
 

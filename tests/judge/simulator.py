@@ -102,13 +102,17 @@ def carry_out(run, model, rng):
             yield turn(run, step.kind)
 
 
-def measure(model, profile, seed=0, level=LEVEL_FULL, cell=None):
-    rng, samples, runs, cell = random.Random(seed), [], [], cell or known_cell()
-    while run := next_run(evidence := Evidence(cell, profile, level, samples, runs), climb_ladder(evidence)):
+def climb(model, profile, seed, level, cell):
+    rng, samples, runs = random.Random(seed), [], []
+    while run := next_run(evidence := Evidence(cell, profile, level, samples, runs), ladder := climb_ladder(evidence)):
         run.id = str(len(runs))
         assert len(runs) < 500, "the ladder does not end"
         samples, runs = [*samples, *carry_out(run, model, rng)], [*runs, PastRun(run)]
-    return evidence
+    return evidence, ladder
+
+
+def measure(model, profile, seed=0, level=LEVEL_FULL, cell=None):
+    return climb(model, profile, seed, level, cell or known_cell())[0]
 
 
 def judge(evidence):
@@ -125,5 +129,6 @@ def missing(rate):
 
 def share(ladders, model, profile, claim=1, level=LEVEL_FULL):
     """Of seeded ladders, those whose warm climb claims at least this much."""
-    reached = (climb_ladder(measure(model, profile, seed, level)) for seed in range(ladders))
+    cell = known_cell()
+    reached = (climb(model, profile, seed, level, cell)[1] for seed in range(ladders))
     return sum(ladder.highest(Climb.WARM, confirmed=level == LEVEL_FULL) >= claim for ladder in reached) / ladders
