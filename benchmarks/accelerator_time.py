@@ -16,10 +16,9 @@ from benchmarks.simulated import Accelerator, worker_on
 from ctxcert.units import format_tokens
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.policy_pb2 import LEVEL_FULL, Profile
-from ctxcert.v1.run_pb2 import STAGE_CONFIRM
 from ctxcert_aggregator.judge.evidence import Evidence, PastRun
 from ctxcert_aggregator.judge.ladder import CLIMBS, KIND_OF, climb_ladder
-from ctxcert_aggregator.judge.plan import next_run, still_wanted
+from ctxcert_aggregator.judge.plan import next_run
 from ctxcert_aggregator.judge.policy import built_in_profiles
 from ctxcert_aggregator.judge.turns import limits, score_turns
 
@@ -44,21 +43,14 @@ class Outcome:
 
 
 def climb(accelerator: Accelerator, profile: Profile) -> Outcome:
+    """Every run goes to its end, though the scheduler cuts short one that has decided its tier."""
     cell, samples, runs = accelerator.cell, [], []
 
-    def evidence() -> Evidence:
-        return Evidence(cell, profile, LEVEL_FULL, samples, runs)
-
-    def goes_on(sample: pb.Sample) -> bool:
-        samples.append(sample)
-        run = runs[-1].run  # as in a fleet, only a confirming run is cut short
-        return run.stage != STAGE_CONFIRM or still_wanted(run, climb_ladder(evidence()))
-
     with worker_on(accelerator) as worker:
-        while run := next_run(now := evidence(), ladder := climb_ladder(now)):
+        while run := next_run(now := Evidence(cell, profile, LEVEL_FULL, samples, runs), ladder := climb_ladder(now)):
             run.id = str(len(runs))
             runs.append(PastRun(run))
-            worker.carry_out(run, goes_on)
+            samples += worker.carry_out(run)
     return Outcome(accelerator.busy_s, tuple(ladder.highest(each, confirmed=True) for each in CLIMBS), now)
 
 
@@ -66,7 +58,7 @@ def sweep(accelerator: Accelerator, profile: Profile, cold_turns: int) -> Outcom
     samples: list[pb.Sample] = []
     with worker_on(accelerator) as worker:
         for run in sweeps.runs(accelerator.cell, profile, cold_turns):
-            worker.carry_out(run, lambda sample: samples.append(sample) or True)
+            samples += worker.carry_out(run)
     busy_s = sum(sample.turn_ms for sample in samples) / 1000  # the sweeps get their token counts for nothing
     return Outcome(busy_s, sweeps.verdict(profile, samples), Evidence(accelerator.cell, profile, LEVEL_FULL, samples))
 

@@ -9,29 +9,30 @@ import psutil
 
 from ctxcert.v1.admin_service_pb2 import RecertifyRequest
 from tests.fleet.processes import Fleet
-from tests.support.command import wait_until
+from tests.support.command import WITH_QUALITY, wait_until
 from tests.support.scripted import Scripted
 
 MIB = 2**20
-_WARM_UP_SAMPLES = 1000
+_WARM_UP_SAMPLES = 500
 
 
 def certify_again(fleet: Fleet) -> int:
     """Gives the number of samples that are stored by then."""
     issued = max(each.sequence for each in fleet.certificates())
     fleet.call("Recertify", RecertifyRequest())
-    wait_until(lambda: time.sleep(0.2) or (not fleet.node("busy").jobs and fleet.valid()[0].sequence > issued), 180)
+    wait_until(lambda: time.sleep(0.1) or (not fleet.node("busy").jobs and fleet.valid()[0].sequence > issued), 180)
     return fleet.rows("SELECT count(*) FROM samples")[0][0]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=10_000, help=f"after {_WARM_UP_SAMPLES} to warm up")
-    wanted, server = parser.parse_args().samples, Scripted(decode_ms=0.2)
+    wanted, server = parser.parse_args().samples, Scripted()
     with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder)) as fleet:
-        fleet.start('level = "full"', {"tiers": [512]})
+        fleet.start(policy=WITH_QUALITY)
         process = psutil.Process(fleet.agent("busy", server.url, interval_s=60).start().process.pid)
-        wait_until(lambda: time.sleep(0.2) or (fleet.valid() and not fleet.node("busy").jobs), 180)
+        wait_until(lambda: time.sleep(0.1) or (fleet.valid() and not fleet.node("busy").jobs), 180)
+        assert fleet.valid()[0].provisional_context, "the scripted backend did not pass"
         readings: list[tuple[int, int, int, int]] = []
         while not readings or readings[-1][0] - readings[0][0] < wanted:
             if (samples := certify_again(fleet)) >= _WARM_UP_SAMPLES:

@@ -8,7 +8,7 @@ from tests.judge.simulator import Model, agentic, missing, share
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ladders", type=int, default=1000)
+    parser.add_argument("--ladders", type=int, default=300)
     ladders = parser.parse_args().ladders
     one, four = agentic(1, quality=False), agentic(4, quality=False)
     steady, falling = Model(right=lambda *_: 0.9), Model(right=lambda tier, _: 0.65 if tier else 0.95)

@@ -46,6 +46,7 @@ def main() -> None:
     fixed_s = frugal_s + cold_s * (sweeps.FIXED_COLD_TURNS / sweeps.FRUGAL_COLD_TURNS - 1)
     probing_s = busy_s([sample for sample in ours.samples if sample.HasField("probe")])
     verdict = ours.record["cold_context"], ours.record["warm_context"]
+    print(ours.record["summary"])
     print(f"Cold and warm context: {verdict} by the ladder, {sweeps.verdict(profile, swept)} by the sweep.")
     print(f"The ladder took {ours_s:.0f} s, {probing_s:.0f} s of it for probes and edits.")
     print(f"That is {ours_s / fixed_s:.2f} of the fixed sweep and {ours_s / frugal_s:.2f} of the frugal one.")

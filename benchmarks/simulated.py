@@ -143,18 +143,13 @@ class Worker:
     def __init__(self, accelerator: Accelerator, loop: asyncio.AbstractEventLoop, folder: Path) -> None:
         self._accelerator, self._loop, self._folder = accelerator, loop, folder
 
-    def carry_out(self, run: Run, on_sample: Any) -> None:
-        """`on_sample` is given each sample, and says whether to go on."""
-
-        def emit(sample: pb.Sample) -> None:
-            sample.run_id = run.id
-            if not on_sample(sample):
-                task.cancel()
-
+    def carry_out(self, run: Run) -> list[pb.Sample]:
+        samples: list[pb.Sample] = []
         assignment = Assignment(run, self._accelerator.cell, Target(""), [], self._folder, self._folder)
-        task = self._loop.create_task(worker.measure(assignment, Chain(None), "", emit))
-        with contextlib.suppress(asyncio.CancelledError):
-            self._loop.run_until_complete(task)
+        self._loop.run_until_complete(worker.measure(assignment, Chain(None), "", samples.append))
+        for sample in samples:
+            sample.run_id = run.id
+        return samples
 
 
 @contextlib.contextmanager
