@@ -3,6 +3,7 @@
 import base64
 import functools
 import json
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any, Protocol, TypeAlias, TypeVar, cast
@@ -23,6 +24,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 Health: TypeAlias = health.aio.HealthServicer
 Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
 _USUAL_PAGE = 50
+_QUESTIONS_KEPT = 10_000
 _PAGE_BYTES = 3_000_000  # clients take 4 MiB unless told otherwise
 
 
@@ -33,7 +35,8 @@ class Source(Protocol):
     async def nodes(self, first: str) -> Sequence[str]:
         """The names from `first` on, in order."""
 
-    async def answers(self, node: str) -> Sequence[Answer]: ...
+    async def answers(self, node: str) -> Sequence[Answer]:
+        """Never changed in place, so the same object means the same answers."""
 
     async def keys(self) -> Sequence[SigningKey]: ...
 
@@ -54,24 +57,31 @@ def _refusing(method: Method) -> Method:
 class Certificates(CertificateServiceServicer):
     def __init__(self, source: Source) -> None:
         self._source = source
+        # By question: the answers that it was chosen from, the choice, and when time alone may change it.
+        self._chosen: dict[bytes, tuple[Sequence[Answer], Answer, float]] = {}
 
-    async def _of_one_node(self, query: pb.Query, context: Context) -> list[Answer]:
-        query.node = await self._source.scope(query.node, context)
-        if not query.node:
+    async def _of_one_node(self, query: pb.Query, context: Context) -> Sequence[Answer]:
+        query.node = node = await self._source.scope(query.node, context)
+        if not node:
             raise ConfigError("name the node")
-        return await self._answers(query.node)
-
-    async def _answers(self, node: str) -> list[Answer]:
-        known, now = await self._source.answers(node), datetime.now(UTC)
-        return [answers.as_of(each, now) for each in known]
+        return await self._source.answers(node)
 
     @_refusing
     async def Get(self, request: pb.Query, context: Context) -> Answer:
-        return answers.choose(await self._of_one_node(request, context), request)
+        known, question = await self._of_one_node(request, context), request.SerializeToString()
+        last = self._chosen.get(question)
+        if last and last[0] is known and time.time() < last[2]:
+            return last[1]
+        answer = answers.choose(_as_of_now(known), request)
+        if len(self._chosen) >= _QUESTIONS_KEPT:
+            self._chosen.clear()
+        if answer.sequence:
+            self._chosen[question] = known, answer, answers.lapses_at(answer)
+        return answer
 
     @_refusing
     async def Pick(self, request: pb.PickRequest, context: Context) -> pb.PickResponse:
-        return answers.rank(await self._of_one_node(request.query, context), request)
+        return answers.rank(_as_of_now(await self._of_one_node(request.query, context)), request)
 
     @_refusing
     async def List(self, request: pb.ListRequest, context: Context) -> pb.ListResponse:
@@ -79,7 +89,8 @@ class Certificates(CertificateServiceServicer):
         after, only = _read_token(request.page_token), await self._source.scope(request.query.node, context)
         page, size = pb.ListResponse(), 0
         for node in [only] if only else await self._source.nodes(after[0]):
-            for each in sorted(answers.matching(await self._answers(node), request.query), key=answers.order):
+            matching = answers.matching(_as_of_now(await self._source.answers(node)), request.query)
+            for each in sorted(matching, key=answers.order):
                 if answers.order(each) <= after:
                     continue
                 size += each.ByteSize()
@@ -100,6 +111,11 @@ class Certificates(CertificateServiceServicer):
 
     async def ListKeys(self, request: pb.ListKeysRequest, context: Context) -> pb.ListKeysResponse:
         return pb.ListKeysResponse(keys=await self._source.keys())
+
+
+def _as_of_now(known: Sequence[Answer]) -> list[Answer]:
+    now = datetime.now(UTC)
+    return [answers.as_of(each, now) for each in known]
 
 
 def _read_token(token: str) -> tuple[str, ...]:

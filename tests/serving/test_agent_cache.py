@@ -141,6 +141,7 @@ async def test_a_watch_tells_of_a_revocation_in_its_break_and_of_expiry(running,
     held, stub = await start()
     held.see(seeing(record()))
 
+    await stub.Get(GET)
     stream = stub.Watch(WatchRequest(cursor=cursor))
 
     update = await stream.read()
@@ -149,6 +150,7 @@ async def test_a_watch_tells_of_a_revocation_in_its_break_and_of_expiry(running,
         while update.answers[0].state != pb.STATE_EXPIRED:
             update = await stream.read()
             assert not update.ended
+    assert (await stub.Get(GET)).state == pb.STATE_EXPIRED
 
 
 async def test_the_picker_gets_the_largest_context_first_then_the_fastest_and_what_only_fits_apart(running):

@@ -13,7 +13,7 @@ from ctxcert_aggregator.judge.turns import completed
 
 # How a turn's time grows with its tier: attention makes prefill more than linear.
 _GROWTH = {pb.TURN_KIND_COLD: 1.25, pb.TURN_KIND_WARM: 0.5, pb.TURN_KIND_PROBE: 0.5}
-_RUN_START_MS = 1000
+RUN_START_MS = 1000
 _RUNS_PER_TIER = 4
 
 
@@ -50,7 +50,7 @@ def remaining_s(evidence: Evidence, ladder: Ladder) -> float | None:
                 pb.TURN_KIND_PROBE: probes - len(evidence.at(tier, pb.TURN_KIND_PROBE)),
             }
             total_ms += sum(max(0, count) * cost(kind, tier) for kind, count in lacking_turns.items())
-            total_ms += _RUNS_PER_TIER * _RUN_START_MS
+            total_ms += _RUNS_PER_TIER * RUN_START_MS
         if cost(pb.TURN_KIND_WARM, tier) > profile.warm.turn_ms and tier >= ladder.tier:
             break
         top = tier

@@ -5,9 +5,9 @@ from collections.abc import Container
 from ctxcert.units import format_tokens
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.judge.evidence import FAIL, Evidence
+from ctxcert_aggregator.judge.forecast import RUN_START_MS
 from ctxcert_aggregator.judge.ladder import Ladder
 
-_RUN_START_MS = 1000
 # A restart of the backend may mend these, and changes no fact of the cell.
 _PASSING_GATES = {"fallback", "stability"}
 _CELL_GATES = _PASSING_GATES | {"clamp", "fit"}
@@ -39,4 +39,4 @@ def deserves_retry(record: Record) -> bool:
 
 
 def measuring_ms(evidence: Evidence) -> float:
-    return sum(sample.turn_ms for sample in evidence.samples) + _RUN_START_MS * len(evidence.runs)
+    return sum(sample.turn_ms for sample in evidence.samples) + RUN_START_MS * len(evidence.runs)

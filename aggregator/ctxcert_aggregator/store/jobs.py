@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from ctxcert.v1.admin_service_pb2 import NODE_STATE_PAUSED
 from ctxcert.v1.agent_service_pb2 import Hello, Inventory
 from ctxcert.v1.cell_pb2 import Cell
-from ctxcert.v1.certificate_pb2 import STATUS_STALE, STATUS_VALID
+from ctxcert.v1.certificate_pb2 import STATUS_STALE
 from ctxcert.v1.control_service_pb2 import CertifyRequest
 from ctxcert.v1.policy_pb2 import LEVEL_QUICK, Level, Profile
 from ctxcert_aggregator.schedule import queue
@@ -37,22 +37,26 @@ def add(
 
 def first_level(sql: Sql, node: str, cell_id: str, name: str, level: Level.ValueType, now: datetime) -> Level.ValueType:
     """A quick pass gives a cell a figure early, but must not replace a record that still holds."""
+    return level if _has_valid_record(sql, node, cell_id, name, now) else LEVEL_QUICK
+
+
+def _has_valid_record(sql: Sql, node: str, cell_id: str, name: str, now: datetime) -> bool:
     where = f"{records.VALID} AND {records.OF_PROFILE} AND expires_ms > ?"
-    return level if sql(f"SELECT 1 FROM records WHERE {where}", node, cell_id, name, ms(now)) else LEVEL_QUICK
+    return bool(sql(f"SELECT 1 FROM records WHERE {where}", node, cell_id, name, ms(now)))
 
 
 @transaction
 def queue_due(sql: Sql, level: Level.ValueType, now: datetime) -> None:
     same = "{0}.node = cells.node AND {0}.cell_id = cells.cell_id AND {0}.profile_name = profiles.name"
     for row in sql(
-        "SELECT cells.node, cells.cell_id, cells.model, profiles.name, profiles.profile, status, expires_ms"
-        f" FROM cells CROSS JOIN profiles LEFT JOIN records ON latest = 1 AND {same.format('records')}"
+        "SELECT node, cell_id, model, name, profile FROM cells CROSS JOIN profiles"
         f" WHERE NOT EXISTS (SELECT 1 FROM jobs WHERE {same.format('jobs')})"
-        " AND (status IS NULL OR status <> ? OR renew_ms <= ? OR level < ?)",
-        *(STATUS_VALID, ms(now), level),
+        f" AND NOT EXISTS (SELECT 1 FROM records WHERE {same.format('records')} AND {records.VALID}"
+        " AND expires_ms > ? AND renew_ms > ? AND level >= ?)",
+        *(ms(now), ms(now), level),
     ):
         key = (row.node, row.model, row.name)
-        if records.status_of(row, now) == STATUS_VALID:
+        if _has_valid_record(sql, row.node, row.cell_id, row.name, now):
             cause = queue.RENEWAL
         elif sql("SELECT 1 FROM records WHERE node = ? AND model = ? AND profile_name = ? LIMIT 1", *key):
             cause = queue.STALE
