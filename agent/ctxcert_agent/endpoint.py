@@ -5,7 +5,7 @@ import errno
 import functools
 import ssl
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ctxcert.v1.sample_pb2 import ERROR_KIND_UNREACHABLE
 from ctxcert_agent.failure import Failure
@@ -18,16 +18,22 @@ class Endpoint:
     host: str
     port: int
     tls: bool = False
+    # The address that last answered, so that no timed turn waits for a resolver.
+    _reached: list[str] = field(default_factory=list, compare=False, repr=False)
 
     async def connect(self, new_protocol: Callable[[], asyncio.Protocol]) -> asyncio.Transport:
         """Raises OSError, and takes as long as the system lets it."""
+        host = self._reached.pop() if self._reached else self.host
         transport, _ = await asyncio.get_running_loop().create_connection(
             new_protocol,
-            self.host,
+            host,
             self.port,
             ssl=_trusted_roots() if self.tls else None,
-            happy_eyeballs_delay=None if self.host.replace(".", "").isdigit() else _NEXT_ADDRESS_S,
+            server_hostname=self.host.rstrip(".") if self.tls else None,
+            happy_eyeballs_delay=None if host.replace(".", "").isdigit() or ":" in host else _NEXT_ADDRESS_S,
         )
+        if (peer := transport.get_extra_info("peername")) and not any(peer[3:]):  # a link-local one needs its scope
+            self._reached[:] = [peer[0]]
         return transport
 
 

@@ -1,5 +1,6 @@
 """`ctxcert certify`: its options, and its exit status."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -64,7 +65,10 @@ Exit status: 0 a tier passed, 1 none did, 2 wrong usage or config, 3 could not m
 @click.option("--json", "as_json", is_flag=True, help="Print the record as JSON, and nothing else, on stdout.")
 def certify(**options: object) -> None:
     """Measure one model on this machine, and say how much context it really serves."""
+    gc.set_threshold(50_000)  # the imports below make many objects, and no garbage
+
     from ctxcert_cli.local import certify_here
     from ctxcert_cli.request import Options
 
+    gc.freeze()
     sys.exit(certify_here(Options(**options)))  # type: ignore[arg-type]

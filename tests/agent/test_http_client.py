@@ -155,3 +155,19 @@ async def test_https_checks_the_issuer_and_the_name(tmp_path, monkeypatch, reque
     async with answering(OK, tls=tls) as (port, _):
         with contextlib.nullcontext() if is_accepted else pytest.raises(Failure, match="certificate verify failed"):
             assert await backend(port, f"https://{host}").ask("/x") == {}
+
+
+async def test_a_name_is_looked_up_once_and_not_in_every_turn(monkeypatch):
+    asked, look_up = [], socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda name, *rest: asked.append(name) or look_up("127.0.0.1", *rest))
+    async with answering(OK) as (port, _):
+        named = backend(port, "http://backend.invalid")
+
+        assert [await named.ask("/") for _ in range(3)] == [{}] * 3
+    assert asked == ["backend.invalid"]
+
+
+async def test_an_answer_that_is_compressed_against_our_wish_is_named():
+    async with answering(OK.replace(b"OK\r\n", b"OK\r\nContent-Encoding: gzip\r\n")) as (port, _):
+        with pytest.raises(Failure, match="answered in gzip"):
+            await backend(port).ask("/")

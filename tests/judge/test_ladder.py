@@ -8,8 +8,9 @@ import pytest
 
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.hardware_pb2 import CacheLayers, DeviceReading, DeviceState, ModelShape
-from ctxcert.v1.policy_pb2 import LEVEL_QUICK
+from ctxcert.v1.policy_pb2 import LEVEL_FULL, LEVEL_QUICK
 from ctxcert.v1.record_pb2 import VERDICT_FAIL, VERDICT_INCONCLUSIVE, VERDICT_NOT_RUN, VERDICT_PASS
+from ctxcert_aggregator.judge.evidence import Evidence, PastRun
 from ctxcert_aggregator.judge.forecast import remaining_s
 from ctxcert_aggregator.judge.ladder import climb_ladder
 from ctxcert_aggregator.judge.plan import next_run
@@ -316,3 +317,30 @@ def test_the_forecast_is_of_the_right_size_and_ends_at_zero():
 
     assert true_s / 2 < remaining_s(early, climb_ladder(early)) < true_s * 2
     assert remaining_s(evidence, climb_ladder(evidence)) == 0
+
+
+def disturbed(strikes, times):
+    """The record of a sound cell, when some runs end early. `strikes` gives a run's error, or False to spare it."""
+    rng, samples, runs, struck = random.Random(0), [], [], 0
+    while run := next_run(
+        evidence := Evidence(known_cell(), agentic(2), LEVEL_FULL, samples, runs), climb_ladder(evidence)
+    ):
+        run.id, error = str(len(runs)), strikes(run) if struck < times else False
+        taken = list(carry_out(run, Model(), rng))[: None if error is False else 4]
+        samples, runs, struck = [*samples, *taken], [*runs, PastRun(run, error or None)], struck + (error is not False)
+    assert struck == times
+    return judge(evidence)
+
+
+def follows_another(run, kind):
+    return kind in [step.kind for step in run.steps[1:]]
+
+
+def test_a_probes_timeout_is_not_held_against_the_edit_that_was_to_follow_it():
+    timeout = pb.Error(kind=pb.ERROR_KIND_TIMEOUT)
+
+    assert disturbed(lambda run: follows_another(run, pb.TURN_KIND_EDIT) and timeout, 1).certified_context == 8192
+
+
+def test_warm_blocks_that_are_cut_short_use_up_no_tries_of_the_history_behind_them():
+    assert disturbed(lambda run: follows_another(run, HISTORY) and None, 3).certified_context == 8192

@@ -31,6 +31,7 @@ class HttpBackend(Backend):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self.url = URL(target.url)
+        self._endpoint = endpoint_of(self.url)
         self._key = api_key(target)
 
     @abstractmethod
@@ -38,7 +39,7 @@ class HttpBackend(Backend):
 
     @property
     def endpoint(self) -> Endpoint:
-        return endpoint_of(self.url)
+        return self._endpoint
 
     def through(self, tap_address: str) -> str:
         return f"http://{tap_address}{self.url.path.rstrip('/')}"
@@ -53,7 +54,7 @@ class HttpBackend(Backend):
         """GET, or POST when there is a body."""
         url, data = self.target.url + path, bytearray()
         try:
-            async with asyncio.timeout(limit_s), request(URL(url), body, self._key) as response:
+            async with asyncio.timeout(limit_s), request(self.endpoint, URL(url), body, self._key) as response:
                 async for _, piece in response.pieces():
                     data += piece
                     if len(data) > _LARGEST_ANSWER:
@@ -86,7 +87,7 @@ class HttpBackend(Backend):
         url = URL(self.target.url + self.stream_type.path)
         stream = self.stream_type(Reply(time.monotonic()), on_output)
         try:
-            async with request(url, self.chat_request(messages, output_tokens), self._key) as response:
+            async with request(self.endpoint, url, self.chat_request(messages, output_tokens), self._key) as response:
                 try:
                     async for at, data in response.pieces():
                         stream.status = response.status

@@ -52,6 +52,9 @@ class Response(asyncio.Protocol):
                 self._parser.receive_data(data)
             elif isinstance(event, h11.Response):
                 self.status = event.status_code
+                if (encoding := dict(event.headers).get(b"content-encoding", b"identity")).lower() != b"identity":
+                    name = encoding[:20].decode(errors="replace")
+                    raise Failure(pb.ERROR_KIND_PROTOCOL, f"{self._url} answered in {name}; turn compression off there")
             elif isinstance(event, h11.Data):
                 yield at, bytes(event.data)
             elif not isinstance(event, h11.InformationalResponse):
@@ -63,7 +66,7 @@ def endpoint_of(url: URL) -> Endpoint:
 
 
 @contextlib.asynccontextmanager
-async def request(url: URL, body: object, api_key: str | None) -> AsyncIterator[Response]:
+async def request(endpoint: Endpoint, url: URL, body: object, api_key: str | None) -> AsyncIterator[Response]:
     """GET, or POST when there is a body. Leaving closes the connection, which tells the backend to stop."""
     headers = {
         "Host": url.host_port_subcomponent or "",
@@ -83,7 +86,7 @@ async def request(url: URL, body: object, api_key: str | None) -> AsyncIterator[
     response = Response(url, parser)
     try:
         async with asyncio.timeout(_CONNECT_LIMIT_S):
-            transport = await endpoint_of(url).connect(lambda: response)
+            transport = await endpoint.connect(lambda: response)
     except TimeoutError:
         raise Failure(pb.ERROR_KIND_UNREACHABLE, f"cannot connect to {url} within {_CONNECT_LIMIT_S} s") from None
     except (OSError, UnicodeError) as error:  # the second for a name that DNS cannot hold

@@ -3,6 +3,7 @@
 import itertools
 
 from ctxcert.v1 import sample_pb2 as pb
+from ctxcert.v1.run_pb2 import Run
 from ctxcert_aggregator.judge.evidence import Evidence, Need, PastRun
 
 _TRIES = 3
@@ -40,7 +41,14 @@ def tries_of(evidence: Evidence, tier: int, need: Need) -> list[PastRun]:
         and any(
             step.kind == need.step.kind and step.evidence_before >= need.step.evidence_before for step in past.run.steps
         )
+        and _got_to(evidence, past.run, need.step.kind)
     ]
+
+
+def _got_to(evidence: Evidence, run: Run, kind: pb.TurnKind.ValueType) -> bool:
+    """These steps ride at the end of other runs. One that was never begun is not to blame for how its run ended."""
+    rides_along = kind in (pb.TURN_KIND_EDIT, pb.TURN_KIND_HISTORY) and run.steps[0].kind != kind
+    return not rides_along or any(turn.run_id == run.id for turn in evidence.at(run.tier_tokens, kind))
 
 
 def is_stuck(evidence: Evidence, tier: int, need: Need) -> bool:
