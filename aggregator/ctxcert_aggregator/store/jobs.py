@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from ctxcert.v1.admin_service_pb2 import NODE_STATE_PAUSED
 from ctxcert.v1.agent_service_pb2 import Hello, Inventory
 from ctxcert.v1.cell_pb2 import Cell
-from ctxcert.v1.certificate_pb2 import STATUS_STALE
+from ctxcert.v1.certificate_pb2 import STATUS_STALE, STATUS_VALID
 from ctxcert.v1.control_service_pb2 import CertifyRequest
 from ctxcert.v1.policy_pb2 import LEVEL_QUICK, Level, Profile
 from ctxcert_aggregator.schedule import queue
@@ -51,9 +51,10 @@ def queue_due(sql: Sql, level: Level.ValueType, now: datetime) -> None:
     for row in sql(
         "SELECT node, cell_id, model, name, profile FROM cells CROSS JOIN profiles"
         f" WHERE NOT EXISTS (SELECT 1 FROM jobs WHERE {same.format('jobs')})"
-        f" AND NOT EXISTS (SELECT 1 FROM records WHERE {same.format('records')} AND {records.VALID}"
-        " AND expires_ms > ? AND renew_ms > ? AND level >= ?)",
-        *(ms(now), ms(now), level),
+        # A value for each cell, and not a join, which PostgreSQL would feed with the records of all the cells before.
+        " AND NOT coalesce((SELECT status = ? AND renew_ms > ? AND level >= ? FROM records"
+        f" WHERE latest = 1 AND {same.format('records')}), FALSE)",
+        *(STATUS_VALID, ms(now), level),
     ):
         key = (row.node, row.model, row.name)
         if _has_valid_record(sql, row.node, row.cell_id, row.name, now):
