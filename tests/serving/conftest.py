@@ -1,4 +1,5 @@
 import contextlib
+import fcntl
 import io
 import runpy
 import subprocess
@@ -18,6 +19,13 @@ class Said(NamedTuple):
     state: str
     reason: str
     latency: str
+
+
+def go(*arguments):
+    """One at a time, or with a cold cache each test process would compile gRPC for itself."""
+    with (CLIENTS / "go" / "example" / "main.go").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        subprocess.run([need("go"), *arguments], cwd=CLIENTS / "go", check=True)
 
 
 def said(output, status):
@@ -47,7 +55,7 @@ def python_reader():
 @pytest.fixture(scope="session")
 def go_reader(tmp_path_factory):
     program = tmp_path_factory.mktemp("go") / "example"
-    subprocess.run([need("go"), "build", "-buildvcs=false", "-o", program, "./example"], cwd=CLIENTS / "go", check=True)
+    go("build", "-buildvcs=false", "-o", program, "./example")
 
     def ask(**options):
         done = subprocess.run([program, *arguments(options)], stdout=subprocess.PIPE, text=True, timeout=60)

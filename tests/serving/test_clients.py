@@ -26,7 +26,7 @@ from ctxcert.v1.certificate_service_pb2_grpc import (
 )
 from ctxcert.v1.envelope_pb2 import Envelope
 from ctxcert_cli.pick import pick
-from tests.serving.conftest import CLIENTS
+from tests.serving.conftest import CLIENTS, go
 from tests.serving.records import KEY, answer, public, record
 from tests.support.tools import need
 
@@ -241,6 +241,6 @@ def test_the_specifications_vector():
 
 
 def test_the_go_modules_own_tests_pass():
-    subprocess.run([need("go"), "test", "-vet=all", "."], cwd=CLIENTS / "go", check=True)
+    go("test", "-vet=all", ".")
 
     assert subprocess.check_output([need("gofmt"), "-l", "."], cwd=CLIENTS / "go") == b""
