@@ -89,7 +89,7 @@ def pick(
 
         click.echo(settings_for(record))
     elif settings:
-        click.echo(f"No model is certified for {_wanted(needed)}; without --settings, this says why.", err=True)
+        click.echo(f"No model is certified{_wanted(needed)}; without --settings, this says why.", err=True)
     else:
         _print_choice(choice, needed, request.query.node)
     if reader.is_own_store(place):
@@ -98,7 +98,7 @@ def pick(
 
 
 def _wanted(needed: int | None) -> str:
-    return f"at least {format_tokens(needed)}" if needed else "any context"
+    return f" for at least {format_tokens(needed)}" if needed else ""
 
 
 def _print_json(choice: "Choice") -> None:
@@ -133,9 +133,9 @@ def _print_choice(choice: "Choice", needed: int | None, node: str) -> None:
         return
     where = f"{_wanted(needed)} on {first.node} ({first.latency_tier})"
     if choice.serving:
-        say(f"Certified for {where}. Times are p95 of first output / turn, with the window full:")
+        say(f"Certified{where}. Times are p95 of first output / turn, with the window full:")
     headings = ("model", "backend", "certified", "warm", "cold", "expires")
-    print_table(headings, map(_serving_row, choice.serving), f"No model is certified for {where}.")
+    print_table(headings, map(_serving_row, choice.serving), f"No model is certified{where}.")
     for title, group in (("Fits, but is not certified for that:", choice.fitting), ("Others:", choice.others)):
         if group:
             click.echo(f"\n{title}")
