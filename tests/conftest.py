@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -10,6 +11,12 @@ from tests.support.scripted import Scripted
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in [] if os.environ.get("CTXCERT_LONG_TESTS") else items:
+        if item.get_closest_marker("long") or "postgres" in item.fixturenames:
+            item.add_marker(pytest.mark.skip("CTXCERT_LONG_TESTS is not set"))
 
 
 @pytest.fixture

@@ -4,6 +4,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from ctxcert_cli.demo import convert
 from ctxcert_cli.demo.model import download
 from tests.support.command import ctxcert
@@ -11,6 +13,7 @@ from tests.support.command import ctxcert
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.long
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path, model, monkeypatch):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)
@@ -45,6 +48,7 @@ def test_prompt_caching_switched_off_fails_warm_state_and_leaves_cold_standing(e
     assert (result.record["cold_context"], result.record["warm_context"]) == (512, 0)
 
 
+@pytest.mark.long
 def test_a_model_converted_without_the_reordering_fails_quality(embedded, certify, tmp_path, monkeypatch):
     monkeypatch.setattr(convert, "interleave_heads", lambda weight, heads: weight)
     convert.convert(download(), tmp_path / "broken.gguf")

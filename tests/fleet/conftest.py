@@ -27,7 +27,7 @@ def postgres():
         yield server
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.long)])
 def new_database(request):
     """Whatever uses this runs on both databases. It gives the config's `database`."""
     return request.getfixturevalue("postgres").new_database if request.param == "postgres" else lambda: None

@@ -234,6 +234,7 @@ async def _connect_and_lease(agent):
     await agent.lease()
 
 
+@pytest.mark.long
 def test_a_replica_killed_in_mid_run_and_a_database_crash_lose_nothing(folder, scripted):
     with Postgres(need("initdb")) as database:
         seen = campaign(folder, database, scripted, agents=2, rounds=1)

@@ -27,10 +27,12 @@ def test_a_cell_that_misses_half_a_percent_nearly_always_passes():
     assert share(160, missing(0.005), agentic(1, quality=False)) > 0.925
 
 
+@pytest.mark.long
 def test_stepping_down_a_ladder_of_such_tiers_adds_little_luck():
     assert share(100, missing(0.05), agentic(4, quality=False)) < 0.11
 
 
+@pytest.mark.long
 def test_a_model_that_scores_nine_in_ten_is_hardly_ever_stopped_on_a_whole_ladder():
     assert share(60, Model(right=lambda tier, probe: 0.9), agentic(6), 131072, level=LEVEL_QUICK) >= 0.96
 
