@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from ctxcert import answers, signing
+from ctxcert.facts import text_of
 from ctxcert.messages import label, measured
 from ctxcert.signing import Keys, Untrusted
 from ctxcert.v1.answer_pb2 import STATE_CERTIFIED, Answer, State
@@ -58,7 +59,7 @@ def advise(answer: Answer, query: Query, keys: Keys, floors: Floors, now: dateti
     if (expires := record.expires_at.ToDatetime(UTC)) <= now:
         return Advice(0, "expired", answers.expiry_sentence(record.sequence, expires), answer.model, answer=answer)
     tier = next(tier for tier in record.tiers if tier.tokens == record.certified_context)
-    model = record.cell.facts["model_name"].text if "model_name" in record.cell.facts else ""
+    model = text_of(record.cell.facts, "model_name") or ""
     warm, cold = _expected(tier.warm), _expected(tier.cold)
     return Advice(record.certified_context, state, record.summary, model, warm, cold, record, answer)
 

@@ -127,7 +127,7 @@ def choose(answers: Sequence[Answer], query: Query) -> Answer:
         return current[0]
     if found and not current:
         return max(found, key=lambda each: each.sequence)
-    state, reason = (pb.STATE_AMBIGUOUS, _ambiguity(current)) if found else _absence(answers, query)
+    state, reason = (pb.STATE_AMBIGUOUS, _ambiguity(current)) if found else _absence(answers, query, wanted)
     return Answer(state=state, reason=reason, node=query.node, model=query.model, latency_tier=query.latency_tier)
 
 
@@ -139,8 +139,7 @@ def _ambiguity(found: Sequence[Answer]) -> str:
     return f"{len(found)} answers fit. Say which you mean by one of: {listed}."
 
 
-def _absence(answers: Sequence[Answer], query: Query) -> tuple[State.ValueType, str]:
-    wanted = wanted_facts(query)
+def _absence(answers: Sequence[Answer], query: Query, wanted: Mapping[str, str]) -> tuple[State.ValueType, str]:
     model: dict[str, str] = {name: wanted[name] for name in ("model_digest", "model_name") if name in wanted}
     same_model = [each for each in answers if each.current and not unmet(each.facts, model)]
     if not answers:

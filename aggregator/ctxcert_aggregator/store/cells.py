@@ -12,7 +12,7 @@ from ctxcert.v1.certificate_pb2 import STATUS_STALE
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.judge.between_runs import failed_check
 from ctxcert_aggregator.standing import CELL_CHANGED
-from ctxcert_aggregator.store import changes, presence, records, runs
+from ctxcert_aggregator.store import changes, records, runs
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.core import Sql, insert, ms, transaction, update
 from ctxcert_aggregator.store.records import OF_CELL
@@ -27,8 +27,8 @@ def _model(cell: Cell) -> str:
 @transaction
 def take_inventory(sql: Sql, node: str, inventory: Inventory, now: datetime, *, whole: bool = True) -> bool:
     """True when the scheduler should look. `ctxcert certify` reports one model, which says nothing of the others."""
-    [known] = sql("SELECT state, inventory FROM nodes WHERE name = ?", node)
-    if known.state == NODE_STATE_REMOVED or not presence.is_ours(sql, node):  # this one may be older than the last
+    [known] = sql("SELECT state, inventory, replica FROM nodes WHERE name = ?", node)
+    if known.state == NODE_STATE_REMOVED or known.replica != sql.replica:  # this one may be older than the last
         return False
     before = sql("SELECT * FROM cells WHERE node = ?", node)
     sql("DELETE FROM cells WHERE node = ?", node)

@@ -106,10 +106,10 @@ def rotate(sql: Sql, secret: bytes, compromised: bool, act: Act) -> SigningKey:
 def _sign_again(sql: Sql, secret: bytes, earlier: signing.Keys | None) -> None:
     """A record that was damaged in the store does not get a good signature this way."""
     key, last = signer(sql, secret), 0
+    verifiers = [each.verify for each in (earlier or {}).values()]
     page = "SELECT sequence, record, signature FROM records WHERE sequence > ? ORDER BY sequence LIMIT ?"
     while rows := sql(page, last, _RECORDS_AT_ONCE):
         for row in rows:
-            verifiers = [each.verify for each in (earlier or {}).values()]
             if earlier is None or signing.is_signed(envelope(row.record, row.signature), verifiers):
                 update(sql, "records", ("sequence", row.sequence), signature=signature(key, row.record))
         last = rows[-1].sequence

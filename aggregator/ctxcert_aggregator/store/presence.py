@@ -5,10 +5,6 @@ from collections.abc import Mapping
 from ctxcert_aggregator.store.core import WORK, Sql, transaction
 
 
-def is_ours(sql: Sql, node: str) -> bool:
-    return bool(sql("SELECT 1 FROM nodes WHERE name = ? AND replica = ?", node, sql.replica))
-
-
 @transaction
 def report(sql: Sql, enrolments: Mapping[str, str]) -> list[str]:
     """Note the agents that are connected here. Gives those that have since been taken over, removed or replaced."""
