@@ -16,7 +16,7 @@ from ctxcert_aggregator.services.agents import Agents
 from ctxcert_aggregator.services.control import Control
 from ctxcert_aggregator.sessions import Sessions
 from ctxcert_aggregator.state_dir import is_initialised
-from ctxcert_aggregator.store import jobs, keys
+from ctxcert_aggregator.store import jobs, keys, policy
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.core import Store
 from ctxcert_aggregator.store.schema import STORE_FILE
@@ -24,10 +24,13 @@ from ctxcert_aggregator.store.schema import STORE_FILE
 
 async def run(path: Path, state_dir: Path) -> None:
     """Serve until cancelled. The socket trusts all comers, so its folder must be private."""
-    if is_initialised(state_dir):
-        raise ConfigError(f"{state_dir} belongs to a fleet's aggregator; pass another --state-dir")
+    a_fleets = ConfigError(f"{state_dir} belongs to a fleet's aggregator; pass another --state-dir")
+    if is_initialised(state_dir):  # its store may be in PostgreSQL, and none is to be made here
+        raise a_fleets
     with state.own(state_dir):
         async with Store(state_dir / STORE_FILE) as store:
+            if await policy.profiles(store):
+                raise a_fleets
             await keys.prepare(store, keys.NO_SECRET, Act(datetime.now(UTC)))
             await jobs.drop_attended(store)
             sessions, server = Sessions(), grpc.aio.server()

@@ -153,6 +153,16 @@ def test_on_one_machine_a_fault_under_one_profile_ends_the_records_of_the_others
     assert (first.state, "clamp" in first.reason) == (answer_pb2.STATE_STALE, True)
 
 
+def test_neither_export_nor_certify_writes_to_a_store_that_it_should_not(certify, scripted, tmp_path):
+    (state := tmp_path / "state").mkdir()
+    with contextlib.closing(sqlite3.connect(state / "ctxcert.db")) as db:
+        db.executescript(RELEASED.read_text())  # a fleet's, without its authority
+
+    assert "belongs to a fleet" in certify(scripted().url).stderr
+    export = ctxcert("certs", "export", 1, "--output", state / "ctxcert.db", "--state-dir", state)
+    assert (export.status, "the name of a store" in export.stderr) == (2, True)
+
+
 def test_an_argument_that_is_not_text_is_named(tmp_path):
     refused = ctxcert("pick", "--model", "\udcff", "--state-dir", tmp_path)
 

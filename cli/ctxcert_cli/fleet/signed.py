@@ -5,7 +5,6 @@ from pathlib import Path
 
 import click
 
-from ctxcert.errors import CannotMeasure
 from ctxcert_cli.fleet.admin_options import NUMBER, admin_options
 from ctxcert_cli.pick import nearest_source
 
@@ -19,12 +18,12 @@ _FOLDER = click.Path(file_okay=False, readable=False, path_type=Path)
 @click.option("--state-dir", type=_FOLDER, help="That of an aggregator, an admin's login or `ctxcert certify`.")
 def export(number: int, output: Path | None, state_dir: Path | None) -> None:
     """Write a record with all of its evidence, signed."""
-    from ctxcert.state import write_durably
     from ctxcert.v1.admin_service_pb2 import ExportCertificateRequest
     from ctxcert.v1.bundle_pb2 import Bundle
     from ctxcert_aggregator.bundles import as_text
     from ctxcert_cli import reader
     from ctxcert_cli.fleet.admin_client import ask
+    from ctxcert_cli.output import write
 
     place = state_dir or nearest_source(agents=False)
     if reader.is_own_store(place):
@@ -37,10 +36,7 @@ def export(number: int, output: Path | None, state_dir: Path | None) -> None:
     if output is None:
         click.echo(as_text(bundle), nl=False)
         return
-    try:
-        write_durably(output, as_text(bundle).encode(), mode=0o644)
-    except OSError as error:
-        raise CannotMeasure(f"cannot write {output}: {error.strerror}") from None
+    write(output, as_text(bundle))
     click.echo(f"Wrote {output}. `ctxcert certs keys` prints the keys that check it.", err=True)
 
 
