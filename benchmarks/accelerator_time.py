@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from benchmarks import sweeps
 from benchmarks.curves import MACHINES, Machine
 from benchmarks.simulated import Accelerator, worker_on
-from ctxcert.units import format_tokens
+from ctxcert.text.units import format_tokens
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.policy_pb2 import LEVEL_FULL, Profile
 from ctxcert_aggregator.judge.evidence import Evidence, PastRun
 from ctxcert_aggregator.judge.ladder import CLIMBS, KIND_OF, climb_ladder
 from ctxcert_aggregator.judge.plan import next_run
-from ctxcert_aggregator.judge.policy import built_in_profiles
 from ctxcert_aggregator.judge.turns import limits, score_turns
+from ctxcert_aggregator.policy.profiles import built_in_profiles
 
 RECALL = 0.95
 _CLEAR = 0.05  # of a budget; history turns are a little slower than the warm turns that the sweeps take

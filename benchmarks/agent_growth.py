@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 
 from ctxcert.v1.admin_service_pb2 import RecertifyRequest
-from tests.fleet.processes import Fleet
 from tests.support.command import WITH_QUALITY, wait_until
+from tests.support.fleet_processes import Fleet
 from tests.support.scripted import Scripted
 
 MIB = 2**20

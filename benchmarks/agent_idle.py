@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks.one_host import demo_engine
-from ctxcert_agent.fleet.settings import CHECK_INTERVAL_S
-from tests.fleet.processes import Fleet
+from ctxcert_agent.config import CHECK_INTERVAL_S
 from tests.support.command import wait_until
+from tests.support.fleet_processes import Fleet
 
 MIB = 2**20
 

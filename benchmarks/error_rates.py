@@ -3,7 +3,7 @@
 import argparse
 
 from ctxcert.v1.policy_pb2 import LEVEL_QUICK
-from tests.judge.simulator import Model, agentic, missing, share
+from tests.support.simulator import Model, agentic, missing, share
 
 
 def main() -> None:

@@ -20,8 +20,8 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 from ctxcert.v1.admin_service_pb2 import RecertifyRequest
-from tests.fleet.processes import Fleet, Relay
 from tests.support.command import wait_until
+from tests.support.fleet_processes import Fleet, Relay
 from tests.support.scripted import Scripted
 
 

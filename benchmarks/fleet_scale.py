@@ -21,18 +21,18 @@ import psutil
 
 from benchmarks.fleet_echo import METHOD, echo_server
 from benchmarks.fleet_seed import cell, seed
-from ctxcert.identity import Identity
-from ctxcert.service import configure_logs
+from ctxcert.system.service import configure_logs
+from ctxcert.trust.identity import Identity
 from ctxcert.v1.admin_service_pb2 import RevokeCertificateRequest
 from ctxcert.v1.agent_service_pb2 import BackendReport, CellReport, Inventory
 from ctxcert.v1.answer_pb2 import STATE_CERTIFIED, STATE_REVOKED
-from ctxcert_agent.fleet.certificates import Certificates
-from ctxcert_agent.fleet.credentials import Credentials, begin_lineage
-from ctxcert_agent.fleet.link import Link
-from ctxcert_agent.fleet.settings import Settings
-from ctxcert_agent.fleet.spool import Spool
-from ctxcert_aggregator.listening import allow_many_connections
-from tests.fleet.processes import Fleet
+from ctxcert_agent.config import Settings
+from ctxcert_agent.runs.spool import Spool
+from ctxcert_agent.uplink.answer_cache import Certificates
+from ctxcert_agent.uplink.credentials import Credentials, begin_lineage
+from ctxcert_agent.uplink.link import Link
+from ctxcert_aggregator.rpc.listening import allow_many_connections
+from tests.support.fleet_processes import Fleet
 from tests.support.postgres import Postgres
 
 

@@ -9,22 +9,22 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 from ctxcert import facts
-from ctxcert.identity import Identity, key_pem, new_key
+from ctxcert.trust.identity import Identity, key_pem, new_key
 from ctxcert.v1.admin_service_pb2 import NODE_STATE_ACTIVE
 from ctxcert.v1.agent_service_pb2 import Hello
 from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.certificate_pb2 import STATUS_STALE
 from ctxcert.v1.fact_pb2 import FACT_SOURCE_BACKEND
 from ctxcert.v1.identity_service_pb2 import ROLE_AGENT, ROLE_READER
-from ctxcert_agent.fleet.credentials import machine_digest
-from ctxcert_aggregator import state_dir
-from ctxcert_aggregator.authority import load_authority
-from ctxcert_aggregator.judge.record import issue_record
+from ctxcert_agent.uplink.credentials import machine_digest
+from ctxcert_aggregator.admin import state_dir
+from ctxcert_aggregator.admin.authority import load_authority
+from ctxcert_aggregator.judge.record.issue import issue_record
 from ctxcert_aggregator.store import records
 from ctxcert_aggregator.store.audit import Act
-from ctxcert_aggregator.store.core import Sql, Store, insert, ms, new_id
-from tests.fleet.processes import Fleet
-from tests.judge import simulator
+from ctxcert_aggregator.store.db.core import Sql, Store, insert, ms, new_id
+from tests.support import simulator
+from tests.support.fleet_processes import Fleet
 
 DIGEST = "sha256:" + "ab" * 32
 _RENEWAL = timedelta(days=15)
@@ -76,7 +76,7 @@ async def _fill(folder: Path, database: str | None, roles: dict[str, int], histo
         for record.node in (name for name, role in roles.items() if role == ROLE_AGENT):
             series, key = new_id(), {"node": record.node, "cell_id": record.cell.id}
             insert(sql, "series", id=series, **key, backend_instance="", workload="", opened_ms=ms(then))
-            records.add(sql, records.Finding(record), series, secret, then)
+            records.add(sql, records.NewRecord(record), series, secret, then)
             for position in range(samples // 20):
                 times = {"leased_ms": ms(then), "lease_ends_ms": ms(then), "result_class": 1, "run": b"", "ending": b""}
                 insert(

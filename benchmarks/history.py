@@ -20,12 +20,12 @@ from pathlib import Path
 from benchmarks.fleet_seed import seed
 from ctxcert.v1.admin_service_pb2 import ListCertificatesRequest
 from ctxcert.v1.answer_pb2 import STATE_CERTIFIED
-from ctxcert_aggregator.config import Rules
-from ctxcert_aggregator.schedule.scheduler import Scheduler
-from ctxcert_aggregator.sessions import Sessions
+from ctxcert_aggregator.config.file import Rules
+from ctxcert_aggregator.scheduler.loop import Scheduler
+from ctxcert_aggregator.scheduler.sessions import Sessions
 from ctxcert_aggregator.store import listings, published
-from ctxcert_aggregator.store.core import Store
-from tests.fleet.processes import Fleet
+from ctxcert_aggregator.store.db.core import Store
+from tests.support.fleet_processes import Fleet
 from tests.support.postgres import Postgres
 
 _RECORDS = (4, 40)  # of each node

@@ -17,10 +17,10 @@ import psutil
 
 from benchmarks.fleet_echo import METHOD, echo_server
 from benchmarks.fleet_seed import DIGEST, seed
-from ctxcert.identity import Identity
+from ctxcert.trust.identity import Identity
 from ctxcert.v1.answer_pb2 import STATE_CERTIFIED, Answer
 from ctxcert.v1.certificate_service_pb2 import Query
-from tests.fleet.processes import Fleet
+from tests.support.fleet_processes import Fleet
 
 GET = "/ctxcert.v1.CertificateService/Get"
 _IN_FLIGHT = 32

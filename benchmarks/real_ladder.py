@@ -13,12 +13,12 @@ from benchmarks import sweeps
 from benchmarks.one_host import busy_s, certify, demo_engine
 from ctxcert.v1.policy_pb2 import Profile
 from ctxcert.v1.sample_pb2 import TURN_KIND_COLD, Sample
-from ctxcert_agent import worker
-from ctxcert_agent.assignment import Assignment
 from ctxcert_agent.callers.chain import Chain
-from ctxcert_agent.config import Target
-from ctxcert_agent.inventory import find_cell
-from ctxcert_aggregator.policy_file import load_policy
+from ctxcert_agent.cells.describe import find_cell
+from ctxcert_agent.target import Target
+from ctxcert_agent.worker import __main__
+from ctxcert_agent.worker.assignment import Assignment
+from ctxcert_aggregator.policy.file import load_policy
 from tests.support.command import write_policy
 
 # Small turns, so that it ends in minutes on a CPU. Quality is checked as in the demo.
@@ -29,7 +29,7 @@ async def frugal_sweep(url: str, profile: Profile, folder: Path) -> list[Sample]
     found, samples = await find_cell(Target(url), folder), list[Sample]()
     for run in sweeps.runs(found.cell, profile, sweeps.FRUGAL_COLD_TURNS):
         assignment = Assignment(run, found.cell, found.target, found.pids, folder, folder)
-        await worker.measure(assignment, Chain(None), "", samples.append)
+        await __main__.measure(assignment, Chain(None), "", samples.append)
     return samples
 
 

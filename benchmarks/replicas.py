@@ -15,7 +15,7 @@ from pathlib import Path
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
-from tests.fleet.campaign import campaign
+from tests.support.campaign import campaign
 from tests.support.postgres import Postgres
 from tests.support.scripted import Scripted
 

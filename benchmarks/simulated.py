@@ -18,14 +18,14 @@ from benchmarks.curves import Machine
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.run_pb2 import Run
-from ctxcert_agent import worker
-from ctxcert_agent.assignment import Assignment
 from ctxcert_agent.callers.chain import Chain
 from ctxcert_agent.callers.raw import Raw
 from ctxcert_agent.callers.registry import Callers
-from ctxcert_agent.config import Target
-from ctxcert_agent.reply import Message, OnOutput, Output, Reply
-from tests.judge.simulator import known_cell
+from ctxcert_agent.target import Target
+from ctxcert_agent.wire.reply import Message, OnOutput, Output, Reply
+from ctxcert_agent.worker import __main__ as worker
+from ctxcert_agent.worker.assignment import Assignment
+from tests.support.simulator import known_cell
 
 _TOKEN_MARKS = " \n(),:?"  # a token for each: counts then add up, and code has about three characters to a token
 _BATCH_TOKENS = 2048  # a cancelled prefill stops only between batches

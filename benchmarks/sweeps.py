@@ -6,8 +6,8 @@ from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.policy_pb2 import LEVEL_FULL, Budget, Profile
 from ctxcert.v1.run_pb2 import Run, Step
-from ctxcert_aggregator.judge import capacity
 from ctxcert_aggregator.judge.evidence import FAIL, Evidence
+from ctxcert_aggregator.judge.gates import capacity
 from ctxcert_aggregator.judge.turns import score_turns
 
 FIXED_COLD_TURNS, FRUGAL_COLD_TURNS, WARM_TURNS = 59, 5, 59

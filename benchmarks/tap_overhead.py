@@ -10,10 +10,10 @@ import socket
 import statistics
 import time
 
-from ctxcert_agent.backends.http_wire import HttpDecoder
 from ctxcert_agent.backends.openai import CompletionStream
-from ctxcert_agent.endpoint import Endpoint
-from ctxcert_agent.tap import Tap
+from ctxcert_agent.wire.endpoint import Endpoint
+from ctxcert_agent.wire.http_stream import HttpDecoder
+from ctxcert_agent.wire.tap import Tap
 
 PREFILL_S = 0.02
 FIRST_OUTPUT = b'data: {"choices":[{"delta":{"content":"a"}}]}\n\n'

@@ -1,4 +1,8 @@
 import os
+
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # as the command does, since tests start processes too
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
 import sys
 from pathlib import Path
 
@@ -8,6 +12,8 @@ from hypothesis import settings
 from tests.support.command import ctxcert, write_policy
 from tests.support.modeld import ScriptedModeld
 from tests.support.scripted import Scripted
+
+pytest_plugins = ["tests.support.fleet_fixtures", "tests.support.reader_fixtures", "tests.support.display_fixtures"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -9,19 +9,19 @@ from typing import get_args
 import click
 import pytest
 
-from ctxcert.config import Section
 from ctxcert.facts import FACTS
+from ctxcert.text.toml import Section
 from ctxcert.v1.policy_pb2 import Profile
 from ctxcert.v1.record_pb2 import Record
 from ctxcert.v1.sample_pb2 import TURN_KIND_COLD
 from ctxcert_agent.backends.registry import BACKENDS
-from ctxcert_agent.fleet.settings import AgentFile
-from ctxcert_aggregator.config import AggregatorConfig
-from ctxcert_aggregator.judge.policy import built_in_profiles
+from ctxcert_agent.config import AgentFile
+from ctxcert_aggregator.config.dashboard import DashboardSettings
+from ctxcert_aggregator.config.file import AggregatorConfig
 from ctxcert_aggregator.judge.turns import limits
-from ctxcert_aggregator.policy_file import PolicyFile, ProfileSection, choose_profile
+from ctxcert_aggregator.policy.file import PolicyFile, ProfileSection, choose_profile
+from ctxcert_aggregator.policy.profiles import built_in_profiles
 from ctxcert_aggregator.web.metrics import METRICS
-from ctxcert_aggregator.web.settings import DashboardSettings
 from ctxcert_cli.main import cli
 from tests.support.command import CTXCERT, environment
 from tests.support.tools import need
@@ -38,7 +38,7 @@ def commands(command, name):
 
 def gates():
     """As the judge's source has them, so that a new one is found."""
-    source = "".join(path.read_text() for path in (ROOT / "aggregator/ctxcert_aggregator/judge").glob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "aggregator/ctxcert_aggregator/judge").rglob("*.py"))
     return sorted({*re.findall(r'\bCheck\(\s*"(\w+)"', source), *limits(Profile(), TURN_KIND_COLD)})
 
 

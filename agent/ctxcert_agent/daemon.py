@@ -7,19 +7,19 @@ from pathlib import Path
 
 import grpc
 
-from ctxcert import state
-from ctxcert.service import report_to_systemd, run_together
+from ctxcert.system import state
+from ctxcert.system.service import report_to_systemd, run_together
 from ctxcert.v1.agent_service_pb2 import Inventory
-from ctxcert_agent.config import Target
-from ctxcert_agent.fleet import certificates_socket
-from ctxcert_agent.fleet.certificates import Certificates
-from ctxcert_agent.fleet.credentials import Credentials
-from ctxcert_agent.fleet.drain import Drain
-from ctxcert_agent.fleet.link import Link
-from ctxcert_agent.fleet.runner import Runner
-from ctxcert_agent.fleet.settings import Settings, Source, load_settings
-from ctxcert_agent.fleet.spool import Spool
-from ctxcert_agent.fleet.watch import Watch
+from ctxcert_agent.cells.poller import Watch
+from ctxcert_agent.config import Settings, Source, load_settings
+from ctxcert_agent.runs.drain import Drain
+from ctxcert_agent.runs.runner import Runner
+from ctxcert_agent.runs.spool import Spool
+from ctxcert_agent.target import Target
+from ctxcert_agent.uplink import answer_socket
+from ctxcert_agent.uplink.answer_cache import Certificates
+from ctxcert_agent.uplink.credentials import Credentials
+from ctxcert_agent.uplink.link import Link
 
 _LINGER_S = 5  # a job's next run comes at once, and need not drain the server again
 
@@ -31,10 +31,10 @@ async def run(config: Path, state_dir: Path) -> None:
         await drain.restore()  # before anything that could keep us from starting
         settings = load_settings(config, state_dir)
         credentials = Credentials(state_dir, settings.aggregator)
-        path = settings.socket or certificates_socket.usual_path(state_dir)
+        path = settings.socket or answer_socket.usual_path(state_dir)
         held = Certificates(credentials.node, state_dir, path.with_name(state.KEYS_FILE))
         try:
-            async with certificates_socket.serving(held, path, configured=bool(settings.socket)):
+            async with answer_socket.serving(held, path, configured=bool(settings.socket)):
                 serving = _serve(credentials.node, settings, drain, lambda link: link.keep_connected(credentials), held)
                 await run_together(serving, report_to_systemd())
         finally:

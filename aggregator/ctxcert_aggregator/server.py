@@ -7,28 +7,28 @@ from pathlib import Path
 import grpc
 import structlog
 
-from ctxcert import state
+from ctxcert.answers.servicer import Health, add_certificate_service, set_health
 from ctxcert.errors import CannotMeasure, ConfigError
-from ctxcert.network import server_options
-from ctxcert.service import report_to_systemd, run_together
-from ctxcert.serving import Health, add_certificate_service, set_health
+from ctxcert.rpc.network import server_options
+from ctxcert.system import state
+from ctxcert.system.service import report_to_systemd, run_together
 from ctxcert.v1.admin_service_pb2_grpc import add_AdminServiceServicer_to_server
 from ctxcert.v1.agent_service_pb2_grpc import add_AgentServiceServicer_to_server
 from ctxcert.v1.identity_service_pb2_grpc import add_IdentityServiceServicer_to_server
-from ctxcert_aggregator.authority import Authority, load_authority
-from ctxcert_aggregator.config import AggregatorConfig, Rules
-from ctxcert_aggregator.listening import allow_many_connections, bind_privately, check_free, serving
-from ctxcert_aggregator.schedule.scheduler import Scheduler
-from ctxcert_aggregator.services import access
-from ctxcert_aggregator.services.admin import Admin
-from ctxcert_aggregator.services.agents import Agents
-from ctxcert_aggregator.services.certificates import Directory
-from ctxcert_aggregator.services.identities import Identities
-from ctxcert_aggregator.sessions import Sessions
-from ctxcert_aggregator.state_dir import store_of
+from ctxcert_aggregator.admin.authority import Authority, load_authority
+from ctxcert_aggregator.admin.state_dir import store_of
+from ctxcert_aggregator.config.file import AggregatorConfig, Rules
+from ctxcert_aggregator.rpc import access
+from ctxcert_aggregator.rpc.admin import Admin
+from ctxcert_aggregator.rpc.agents import Agents
+from ctxcert_aggregator.rpc.certificates import Directory
+from ctxcert_aggregator.rpc.identities import Identities
+from ctxcert_aggregator.rpc.listening import allow_many_connections, bind_privately, check_free, serving
+from ctxcert_aggregator.scheduler.loop import Scheduler
+from ctxcert_aggregator.scheduler.sessions import Sessions
 from ctxcert_aggregator.store import keys, policy, upkeep
 from ctxcert_aggregator.store.audit import Act
-from ctxcert_aggregator.store.core import Store, StoreFailed
+from ctxcert_aggregator.store.db.core import Store, StoreFailed
 from ctxcert_aggregator.web import server as web
 
 log = structlog.get_logger()

@@ -9,13 +9,13 @@ import click
 from ctxcert import __version__
 from ctxcert.errors import ConfigError, ExpectedError
 from ctxcert_aggregator.report.text import printable
-from ctxcert_cli.certify import certify
-from ctxcert_cli.completion import completion
-from ctxcert_cli.fit import fit
-from ctxcert_cli.fleet import access, agent, aggregator, certs, doctor, nodes, work
-from ctxcert_cli.hardware import hardware
-from ctxcert_cli.pick import pick
-from ctxcert_cli.report import compare, report
+from ctxcert_cli.commands import access, agent, aggregator, certs, doctor, nodes, work
+from ctxcert_cli.commands.certify import certify
+from ctxcert_cli.commands.completion import completion
+from ctxcert_cli.commands.fit import fit
+from ctxcert_cli.commands.hardware import hardware
+from ctxcert_cli.commands.pick import pick
+from ctxcert_cli.commands.report import compare, report
 
 _ONE_HOST = [certify, report, compare, pick, hardware, fit, completion]
 _SERVICES = [aggregator.aggregator, agent.agent, doctor.doctor]

@@ -8,8 +8,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ctxcert.advice import Advice, Expected
-    from ctxcert.client import Choice, Client
+    from ctxcert.reader.advice import Advice, Expected
+    from ctxcert.reader.client import Choice, Client
 
 __version__ = "0.2.0"
 

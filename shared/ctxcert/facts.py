@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ctxcert.errors import ConfigError
-from ctxcert.units import parse_tokens
+from ctxcert.text.units import parse_tokens
 from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.fact_pb2 import FACT_SOURCE_OPERATOR, Fact, FactSource
 

@@ -7,7 +7,7 @@ import pytest
 
 from ctxcert_agent.backends.registry import connect, server_root
 from ctxcert_agent.callers.chain import OUR_CHAIN
-from ctxcert_agent.config import Target
+from ctxcert_agent.target import Target
 
 
 def rows(result, kind):

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psycopg
 
-from tests.fleet.processes import free_ports
 from tests.support.command import wait_until
+from tests.support.fleet_processes import free_ports
 
 
 class Postgres:

@@ -12,12 +12,12 @@ from ctxcert.facts import Facts
 from ctxcert.v1.cell_pb2 import Capacity
 from ctxcert.v1.hardware_pb2 import ModelShape
 from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP, Sample
-from ctxcert_agent.config import Target
-from ctxcert_agent.endpoint import Endpoint
 from ctxcert_agent.failure import Failure
-from ctxcert_agent.local_process import LocalProcess
-from ctxcert_agent.reply import Message, OnOutput, Reply
-from ctxcert_agent.tap import Decoder
+from ctxcert_agent.processes.local import LocalProcess
+from ctxcert_agent.target import Target
+from ctxcert_agent.wire.endpoint import Endpoint
+from ctxcert_agent.wire.reply import Message, OnOutput, Reply
+from ctxcert_agent.wire.tap import Decoder
 
 
 @dataclass

@@ -11,15 +11,15 @@ from yarl import URL
 
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert_agent.backends.base import Backend
-from ctxcert_agent.backends.http_client import BrokenOff, endpoint_of, request
-from ctxcert_agent.backends.http_wire import ChatStream, HttpDecoder, http_failure
-from ctxcert_agent.config import Target
-from ctxcert_agent.endpoint import Endpoint
 from ctxcert_agent.failure import Failure
-from ctxcert_agent.local_process import LocalProcess, find_listener
-from ctxcert_agent.privacy import api_key, without_key
-from ctxcert_agent.reply import Message, OnOutput, Reply
-from ctxcert_agent.tap import Decoder
+from ctxcert_agent.processes.local import LocalProcess, find_listener
+from ctxcert_agent.target import Target
+from ctxcert_agent.wire.endpoint import Endpoint
+from ctxcert_agent.wire.http_client import BrokenOff, endpoint_of, request
+from ctxcert_agent.wire.http_stream import ChatStream, HttpDecoder, http_failure
+from ctxcert_agent.wire.redact import api_key, without_key
+from ctxcert_agent.wire.reply import Message, OnOutput, Reply
+from ctxcert_agent.wire.tap import Decoder
 
 _ANSWER_LIMIT_S = 15
 _LARGEST_ANSWER = 64 << 20

@@ -11,13 +11,13 @@ from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.fact_pb2 import FACT_SOURCE_BACKEND, FACT_SOURCE_PROCESS
 from ctxcert_agent.backends.base import Description, Route
 from ctxcert_agent.backends.http import HttpBackend
-from ctxcert_agent.backends.http_wire import ChatStream
-from ctxcert_agent.backends.loose_json import dig, list_at, number_at, text_at
 from ctxcert_agent.backends.settings import settings_of
-from ctxcert_agent.config import Target
-from ctxcert_agent.local_process import LocalProcess
 from ctxcert_agent.model.shape import shape_from_gguf_metadata
-from ctxcert_agent.reply import Message
+from ctxcert_agent.processes.local import LocalProcess
+from ctxcert_agent.target import Target
+from ctxcert_agent.wire.http_stream import ChatStream
+from ctxcert_agent.wire.loose_json import dig, list_at, number_at, text_at
+from ctxcert_agent.wire.reply import Message
 
 
 class OllamaStream(ChatStream):

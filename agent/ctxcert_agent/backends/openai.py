@@ -8,10 +8,10 @@ from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.fact_pb2 import FACT_SOURCE_BACKEND
 from ctxcert_agent.backends.base import Description, Route
 from ctxcert_agent.backends.http import HttpBackend
-from ctxcert_agent.backends.http_wire import ChatStream
-from ctxcert_agent.backends.loose_json import dig, list_at, text_at
 from ctxcert_agent.failure import Failure
-from ctxcert_agent.reply import Message
+from ctxcert_agent.wire.http_stream import ChatStream
+from ctxcert_agent.wire.loose_json import dig, list_at, text_at
+from ctxcert_agent.wire.reply import Message
 
 
 class CompletionStream(ChatStream):

@@ -16,8 +16,8 @@ from ctxcert_agent.backends.modeld.backend import Modeld
 from ctxcert_agent.backends.ollama import Ollama
 from ctxcert_agent.backends.openai import OpenAI
 from ctxcert_agent.backends.vllm import Vllm
-from ctxcert_agent.config import Target
 from ctxcert_agent.failure import Failure
+from ctxcert_agent.target import Target
 
 # In the order of detection. The first three also answer on OpenAI's routes.
 BACKENDS: dict[str, type[Backend]] = {kind.name: kind for kind in (LlamaServer, Ollama, Vllm, OpenAI, Modeld)}

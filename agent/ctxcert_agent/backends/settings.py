@@ -3,7 +3,7 @@
 import re
 
 from ctxcert.facts import digest
-from ctxcert_agent.local_process import LocalProcess
+from ctxcert_agent.processes.local import LocalProcess
 
 # Where it listens and what it logs change neither speed nor answers; the model is named by its digest.
 _IRRELEVANT = re.compile(

@@ -9,12 +9,12 @@ from ctxcert.facts import Facts, known
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.fact_pb2 import FACT_SOURCE_BACKEND, FACT_SOURCE_PROCESS
 from ctxcert_agent.backends.base import Description
-from ctxcert_agent.backends.loose_json import list_at, number_at, text_at
 from ctxcert_agent.backends.openai import OpenAI
 from ctxcert_agent.backends.settings import settings_of
 from ctxcert_agent.failure import Failure
-from ctxcert_agent.local_process import LocalProcess
-from ctxcert_agent.reply import Message
+from ctxcert_agent.processes.local import LocalProcess
+from ctxcert_agent.wire.loose_json import list_at, number_at, text_at
+from ctxcert_agent.wire.reply import Message
 
 
 class Vllm(OpenAI):

@@ -7,12 +7,12 @@ import time
 from typing import Any, ClassVar
 
 from ctxcert.v1 import sample_pb2 as pb
-from ctxcert_agent.backends.loose_json import dig, parse, text_at
-from ctxcert_agent.callers.child import Child
 from ctxcert_agent.callers.contenox import Contenox
 from ctxcert_agent.failure import Failure
-from ctxcert_agent.reply import OnOutput, Output, Reply
-from ctxcert_agent.tap import Tap
+from ctxcert_agent.processes.child import Child
+from ctxcert_agent.wire.loose_json import dig, parse, text_at
+from ctxcert_agent.wire.reply import OnOutput, Output, Reply
+from ctxcert_agent.wire.tap import Tap
 
 _SETUP_LIMIT_S = 60
 _IS_THINKING = {"agent_message_chunk": False, "agent_thought_chunk": True}

@@ -3,7 +3,7 @@
 from typing import ClassVar, Protocol
 
 from ctxcert.v1 import sample_pb2 as pb
-from ctxcert_agent.reply import OnOutput, Reply
+from ctxcert_agent.wire.reply import OnOutput, Reply
 
 
 class Caller(Protocol):

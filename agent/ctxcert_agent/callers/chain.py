@@ -7,9 +7,9 @@ from typing import Any
 
 from ctxcert.errors import ConfigError
 from ctxcert.facts import digest
-from ctxcert.text_files import read_text
-from ctxcert_agent.backends.loose_json import dig
-from ctxcert_agent.workload.ruler import PAD, Ruler
+from ctxcert.text.files import read_text
+from ctxcert_agent.wire.loose_json import dig
+from ctxcert_agent.workload.token_counter import PAD, TokenCounter
 
 OUR_CHAIN = Path(__file__).with_name("stable-context-chain.json")
 _ANSWERING = "chat_completion"
@@ -28,7 +28,7 @@ class Chain:
     def text(self) -> str:
         return "\n".join(task.get("system_instruction", "") for task in self._chain["tasks"])
 
-    async def level(self, ruler: Ruler) -> int:
+    async def level(self, ruler: TokenCounter) -> int:
         """Pad the instructions to one length, so that every route fills the tier. Gives that length."""
         tasks = self._answering(self._chain)
         sizes = [await ruler.tokens(_spaced(task.get("system_instruction", ""))) for task in tasks]

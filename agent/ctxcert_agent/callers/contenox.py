@@ -6,10 +6,10 @@ from pathlib import Path
 
 from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP
 from ctxcert_agent.backends.base import Route
-from ctxcert_agent.callers import child
 from ctxcert_agent.callers.chain import Chain
 from ctxcert_agent.callers.generations import Generation
 from ctxcert_agent.failure import Failure
+from ctxcert_agent.processes import child
 
 _KEY_VARIABLE = "CTXCERT_BACKEND_KEY"
 

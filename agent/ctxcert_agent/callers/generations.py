@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP
-from ctxcert_agent.callers import child
 from ctxcert_agent.failure import Failure
+from ctxcert_agent.processes import child
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import ClassVar
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert_agent.callers.contenox import Contenox
 from ctxcert_agent.failure import Failure
-from ctxcert_agent.reply import OnOutput, Output, Reply
-from ctxcert_agent.tap import Tap
+from ctxcert_agent.wire.reply import OnOutput, Output, Reply
+from ctxcert_agent.wire.tap import Tap
 
 # v0.36 exits with this when an answer that it did not stream reaches the output cap, as ours are meant to.
 _AT_THE_CAP = "token limit reached"

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert_agent.backends.base import Backend
-from ctxcert_agent.reply import Message, OnOutput, Reply, answer_of
+from ctxcert_agent.wire.reply import Message, OnOutput, Reply, answer_of
 
 
 class Raw:

@@ -13,9 +13,9 @@ from ctxcert_agent.callers.contenox import Contenox
 from ctxcert_agent.callers.generations import generation_of
 from ctxcert_agent.callers.one_shot import OneShot
 from ctxcert_agent.callers.raw import Raw
-from ctxcert_agent.privacy import api_key
-from ctxcert_agent.tap import Tap
-from ctxcert_agent.workload.ruler import Ruler
+from ctxcert_agent.wire.redact import api_key
+from ctxcert_agent.wire.tap import Tap
+from ctxcert_agent.workload.token_counter import TokenCounter
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Callers:
 
 @contextlib.asynccontextmanager
 async def callers_for(
-    backend: Backend, version: str | None, chain: Chain, scratch: Path, ruler: Ruler
+    backend: Backend, version: str | None, chain: Chain, scratch: Path, ruler: TokenCounter
 ) -> AsyncIterator[Callers]:
     program = backend.target.contenox
     async with contextlib.AsyncExitStack() as stack:

@@ -10,9 +10,9 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from ctxcert.config import Section, load_toml
 from ctxcert.errors import ConfigError
 from ctxcert.facts import Facts, known, number_of, text_of
+from ctxcert.text.toml import Section, load_toml
 from ctxcert.v1.fact_pb2 import FACT_SOURCE_CATALOGUE, FACT_SOURCE_DRIVER, FACT_SOURCE_OPERATOR
 
 # What a driver reports, as a share of the nominal size. ECC takes 6%, and a kernel its own part of RAM.

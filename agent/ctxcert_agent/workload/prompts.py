@@ -11,7 +11,7 @@ from ctxcert.v1.policy_pb2 import Workload
 from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP, PROBE_KIND_TWO_STEP
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.workload import code, probes
-from ctxcert_agent.workload.ruler import NONCE_DIGITS, PAD, Ruler, is_clean_break
+from ctxcert_agent.workload.token_counter import NONCE_DIGITS, PAD, TokenCounter, is_clean_break
 
 # No backend can be told to ignore the end of an answer through contenox, so the task has to run long.
 _TASK = "Explain every function above in detail, one paragraph each."
@@ -57,7 +57,7 @@ class Prompts:
     turns is a shorter start. A backend with a prefix cache thus reads a tier's text only once.
     """
 
-    def __init__(self, ruler: Ruler, workload: Workload, seed: str, window: int, source: Iterator[str]) -> None:
+    def __init__(self, ruler: TokenCounter, workload: Workload, seed: str, window: int, source: Iterator[str]) -> None:
         self._ruler = ruler
         self._workload = workload
         self._seed = seed

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ctxcert.facts import number_of, text_of
 from ctxcert.messages import measured
-from ctxcert.units import format_bytes, format_ms, format_tokens
+from ctxcert.text.units import format_bytes, format_ms, format_tokens
 from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.fact_pb2 import FACT_SOURCE_MEASURED
 from ctxcert.v1.hardware_pb2 import THROTTLE_HARDWARE_SLOWDOWN, THROTTLE_POWER_CAP, THROTTLE_THERMAL

@@ -5,11 +5,12 @@ import statistics
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.policy_pb2 import LEVEL_FULL
 from ctxcert.v1.run_pb2 import STAGE_CONFIRM
-from ctxcert_aggregator.judge import capacity, counting, quality
+from ctxcert_aggregator.judge import counting
 from ctxcert_aggregator.judge.evidence import FAIL, Evidence
+from ctxcert_aggregator.judge.gates import capacity, quality
 from ctxcert_aggregator.judge.ladder import Ladder
-from ctxcert_aggregator.judge.policy import checks_quality
 from ctxcert_aggregator.judge.turns import completed
+from ctxcert_aggregator.policy.profiles import checks_quality
 
 # How a turn's time grows with its tier: attention makes prefill more than linear.
 _GROWTH = {pb.TURN_KIND_COLD: 1.25, pb.TURN_KIND_WARM: 0.5, pb.TURN_KIND_PROBE: 0.5}

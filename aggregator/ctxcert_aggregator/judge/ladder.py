@@ -11,11 +11,12 @@ from ctxcert.v1 import run_pb2
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.policy_pb2 import LEVEL_FULL
 from ctxcert.v1.record_pb2 import Verdict
-from ctxcert_aggregator.judge import capacity, counting, latency, quality, stability, warm_state
+from ctxcert_aggregator.judge import counting
 from ctxcert_aggregator.judge.attempts import interruption, is_stuck
 from ctxcert_aggregator.judge.evidence import FAIL, INCONCLUSIVE, NOT_RUN, PASS, Check, Climb, Evidence, Need
-from ctxcert_aggregator.judge.policy import checks_quality
+from ctxcert_aggregator.judge.gates import capacity, latency, quality, stability, warm_state
 from ctxcert_aggregator.judge.turns import score_turns
+from ctxcert_aggregator.policy.profiles import checks_quality
 
 CLIMBS = (Climb.COLD, Climb.WARM)
 KIND_OF = {Climb.COLD: pb.TURN_KIND_COLD, Climb.WARM: pb.TURN_KIND_WARM}

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from markupsafe import Markup
 
 from ctxcert.messages import measured
-from ctxcert.units import format_ms, format_tokens
+from ctxcert.text.units import format_ms, format_tokens
 from ctxcert.v1 import record_pb2 as pb
 from ctxcert_aggregator.judge import physics
 from ctxcert_aggregator.report import figures, svg, tables
 from ctxcert_aggregator.report.figures import Figure, Metric, count, percentile, shown
-from ctxcert_aggregator.report.finding import PROVISIONAL, UNCHECKED, Finding
 from ctxcert_aggregator.report.svg import Bar, Column, Curves, Point, Series
+from ctxcert_aggregator.report.view import PROVISIONAL, UNCHECKED, RecordView
 
 
-def contexts(finding: Finding) -> Markup:
+def contexts(finding: RecordView) -> Markup:
     record = finding.record
 
     def bar(name: str, tokens: int, style: str, text: str = "") -> Bar:
@@ -94,7 +94,7 @@ def quality(record: pb.Record) -> Markup:
     return svg.curves(Curves(description, columns, [Series("first", points)], "{:.0%}".format, line, top=1))
 
 
-def telling_tiers(finding: Finding) -> dict[str, list[pb.Reuse]]:
+def telling_tiers(finding: RecordView) -> dict[str, list[pb.Reuse]]:
     """The reuse at the tier claimed, and at the one above, which is where it may have broken down."""
     rows = finding.record.reuse_slope
     tiers = sorted({row.tier_tokens for row in rows})

@@ -8,14 +8,14 @@ from datetime import UTC, datetime
 from markupsafe import Markup
 
 from ctxcert.facts import FACTS, text_of
-from ctxcert.units import format_ms, format_tokens
+from ctxcert.text.units import format_ms, format_tokens
 from ctxcert.v1.cell_pb2 import ResultClass
 from ctxcert.v1.policy_pb2 import Level, Workload
 from ctxcert.v1.record_pb2 import VERDICT_PASS, Record, TierResult, Verdict
 from ctxcert_aggregator.report import charts, figures, svg, tables
 from ctxcert_aggregator.report.figures import ABSENT, METRICS, TURNS, Figure, Metric, percentile, shown, words
-from ctxcert_aggregator.report.finding import CERTIFIED, NOTHING, PROVISIONAL, Finding
 from ctxcert_aggregator.report.tables import Row, Table
+from ctxcert_aggregator.report.view import CERTIFIED, NOTHING, PROVISIONAL, RecordView
 
 _TO = "\N{RIGHTWARDS ARROW}"
 _WORKLOAD = list(Workload.DESCRIPTOR.fields_by_name)
@@ -47,11 +47,11 @@ class Difference:
 
 @dataclass(frozen=True)
 class Comparison:
-    a: Finding
-    b: Finding
+    a: RecordView
+    b: RecordView
 
     @property
-    def sides(self) -> dict[str, Finding]:
+    def sides(self) -> dict[str, RecordView]:
         return {"A": self.a, "B": self.b}
 
     @property
@@ -177,7 +177,7 @@ def _obstacles(a: Record, b: Record) -> Iterator[str]:
     yield from (why for name, why in _PROMPTS.items() if text_of(a.cell.facts, name) != text_of(b.cell.facts, name))
 
 
-def _claim(side: Finding) -> str:
+def _claim(side: RecordView) -> str:
     if not side.claim:
         return NOTHING
     was_provisional = side.has_ended and not side.record.certified_context

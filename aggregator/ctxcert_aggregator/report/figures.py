@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ctxcert.messages import label, measured
-from ctxcert.units import format_ms, format_tokens
+from ctxcert.text.units import format_ms, format_tokens
 from ctxcert.v1 import record_pb2 as pb
 from ctxcert.v1 import sample_pb2
 from ctxcert.v1.policy_pb2 import Profile

@@ -11,16 +11,16 @@ from ctxcert.v1.cell_pb2 import ResultClass
 from ctxcert_aggregator.judge import physics
 from ctxcert_aggregator.report import figures, tables
 from ctxcert_aggregator.report.comparison import Comparison
-from ctxcert_aggregator.report.finding import Finding
 from ctxcert_aggregator.report.html import environment
 from ctxcert_aggregator.report.text import markdown_text, spreadsheet_text
+from ctxcert_aggregator.report.view import RecordView
 
 
-def as_html(finding: Finding) -> str:
+def as_html(finding: RecordView) -> str:
     return environment().get_template("report.html").render(finding=finding)
 
 
-def as_markdown(finding: Finding) -> str:
+def as_markdown(finding: RecordView) -> str:
     record = finding.record
     opening = [finding.explanation, f"{finding.model} on {record.node}: {finding.setting}.", finding.validity]
     opening += [f"Not certifiable: {each.sentence}" for each in record.reservations]
@@ -39,7 +39,7 @@ def _markdown_table(table: tables.Table) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) if table.rows else ""
 
 
-def as_csv(finding: Finding) -> str:
+def as_csv(finding: RecordView) -> str:
     rows, out = list(_csv_rows(finding)), io.StringIO()
     writer = csv.writer(out)
     writer.writerows([list(row) for row in rows[:1]])
@@ -51,7 +51,7 @@ def _csv_field(value: str | float | None) -> str | float | None:
     return spreadsheet_text(value) if isinstance(value, str) else value and round(value, 3)
 
 
-def _csv_rows(finding: Finding) -> Iterator[dict[str, str | float | None]]:
+def _csv_rows(finding: RecordView) -> Iterator[dict[str, str | float | None]]:
     """One for each tier and kind of turn. An absent figure is an empty field."""
     record = finding.record
     whole: dict[str, str | float | None] = {
@@ -90,7 +90,7 @@ def _csv_rows(finding: Finding) -> Iterator[dict[str, str | float | None]]:
             yield row | {"probe_hits": score.hits if score.count else None, "probe_count": score.count}
 
 
-def json_fields(finding: Finding) -> dict[str, object]:
+def json_fields(finding: RecordView) -> dict[str, object]:
     return {
         "as_of": finding.as_of.isoformat(timespec="seconds"),
         "standing": finding.standing,
@@ -99,7 +99,7 @@ def json_fields(finding: Finding) -> dict[str, object]:
     }
 
 
-def as_json(finding: Finding) -> str:
+def as_json(finding: RecordView) -> str:
     return json.dumps(json_fields(finding), indent=2) + "\n"
 
 

@@ -9,8 +9,8 @@ import jinja2
 from markupsafe import Markup
 
 from ctxcert import __version__
-from ctxcert.times import format_moment
-from ctxcert.units import format_tokens
+from ctxcert.text.times import format_moment
+from ctxcert.text.units import format_tokens
 from ctxcert.v1 import record_pb2
 from ctxcert_aggregator.report import charts, figures, svg, tables
 from ctxcert_aggregator.report.text import printable

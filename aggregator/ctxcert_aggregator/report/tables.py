@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from ctxcert.facts import FACTS, value_of
 from ctxcert.messages import measured
-from ctxcert.times import format_moment
-from ctxcert.units import format_bytes, format_ms, format_tokens
+from ctxcert.text.times import format_moment
+from ctxcert.text.units import format_bytes, format_ms, format_tokens
 from ctxcert.v1 import record_pb2 as pb
 from ctxcert.v1.cell_pb2 import ResultClass
 from ctxcert.v1.fact_pb2 import Fact, FactSource
@@ -14,7 +14,7 @@ from ctxcert.v1.policy_pb2 import Level
 from ctxcert_aggregator.judge import physics
 from ctxcert_aggregator.report import figures
 from ctxcert_aggregator.report.figures import ABSENT, METRICS, TURNS, count, percentile, score, shown, words
-from ctxcert_aggregator.report.finding import PROVISIONAL, UNCHECKED, Finding
+from ctxcert_aggregator.report.view import PROVISIONAL, UNCHECKED, RecordView
 
 Row = Sequence[str]
 
@@ -47,7 +47,7 @@ class Table:
         return [(heading.removeprefix(">"), heading.startswith(">")) for heading in self.headings]
 
 
-def contexts(finding: Finding) -> Table:
+def contexts(finding: RecordView) -> Table:
     record = finding.record
     rows = [
         ("Fits", figures.fits(record), "Memory allows it. That says nothing of speed or answers."),

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from ctxcert.times import stamp
+from ctxcert.text.times import stamp
 from ctxcert.v1.admin_service_pb2 import AuditEntry
-from ctxcert_aggregator.store.core import Sql, insert, moment, ms, next_number, query
+from ctxcert_aggregator.store.db.core import Sql, insert, moment, ms, next_number, query
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,17 @@ from datetime import datetime
 from typing import Any
 
 from ctxcert.facts import changed_facts, text_of
-from ctxcert.network import OUTAGES, problems_of
+from ctxcert.rpc.network import OUTAGES, problems_of
 from ctxcert.v1.admin_service_pb2 import NODE_STATE_REMOVED
 from ctxcert.v1.agent_service_pb2 import BackendReport, CellReport, Inventory
 from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.certificate_pb2 import STATUS_STALE
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.judge.between_runs import failed_check
-from ctxcert_aggregator.standing import CELL_CHANGED
+from ctxcert_aggregator.rules.answers import CELL_CHANGED
 from ctxcert_aggregator.store import changes, records, runs
 from ctxcert_aggregator.store.audit import Act
-from ctxcert_aggregator.store.core import Sql, insert, ms, transaction, update
+from ctxcert_aggregator.store.db.core import Sql, insert, ms, transaction, update
 from ctxcert_aggregator.store.records import OF_CELL
 
 _UNREADABLE = "the cell cannot be read"

@@ -1,6 +1,6 @@
 """Revisions: every change to what readers are told takes the next number, in its own transaction."""
 
-from ctxcert_aggregator.store.core import EVERY_NODE, Sql, next_number
+from ctxcert_aggregator.store.db.core import EVERY_NODE, Sql, next_number
 
 
 def touch(sql: Sql, node: str) -> int:

@@ -8,9 +8,9 @@ from typing import Any
 
 from ctxcert.errors import ConfigError
 from ctxcert_aggregator.store.audit import Act, note
-from ctxcert_aggregator.store.core import Sql, StoreFailed, connect
-from ctxcert_aggregator.store.schema import TABLES
-from ctxcert_aggregator.store.sql import storable
+from ctxcert_aggregator.store.db.core import Sql, StoreFailed, connect
+from ctxcert_aggregator.store.db.schema import TABLES
+from ctxcert_aggregator.store.db.sql import storable
 
 _ROWS_AT_ONCE = 200
 

@@ -2,13 +2,13 @@
 
 import hashlib
 
-from ctxcert import signing
-from ctxcert.times import stamp
+from ctxcert.text.times import stamp
+from ctxcert.trust import signing
 from ctxcert.v1.bundle_pb2 import Bundle, Dossier
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.store import keys, ladders, records
 from ctxcert_aggregator.store.audit import Act
-from ctxcert_aggregator.store.core import Refused, Sql, query
+from ctxcert_aggregator.store.db.core import Refused, Sql, query
 
 
 @query

@@ -8,10 +8,10 @@ from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.certificate_pb2 import STATUS_STALE, STATUS_VALID
 from ctxcert.v1.control_service_pb2 import CertifyRequest
 from ctxcert.v1.policy_pb2 import LEVEL_QUICK, Level, Profile
-from ctxcert_aggregator.schedule import queue
-from ctxcert_aggregator.schedule.queue import Job, OpenRun, Queue
+from ctxcert_aggregator.rules import queue
+from ctxcert_aggregator.rules.queue import Job, OpenRun, Queue
 from ctxcert_aggregator.store import presence, records
-from ctxcert_aggregator.store.core import Refused, Sql, insert, moment, ms, new_id, query, transaction
+from ctxcert_aggregator.store.db.core import Refused, Sql, insert, moment, ms, new_id, query, transaction
 
 _STALE_A_DAY = 3
 _NOW_LASTS = timedelta(hours=12)  # a retry, or a node that was away, must not disturb users days later

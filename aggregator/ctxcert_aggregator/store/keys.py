@@ -9,13 +9,13 @@ import functools
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from ctxcert import signing
 from ctxcert.errors import ConfigError
-from ctxcert.times import stamp
+from ctxcert.text.times import stamp
+from ctxcert.trust import signing
 from ctxcert.v1.envelope_pb2 import Envelope, SigningKey
 from ctxcert_aggregator.store import changes
 from ctxcert_aggregator.store.audit import Act, note
-from ctxcert_aggregator.store.core import Sql, insert, next_number, query, transaction, update
+from ctxcert_aggregator.store.db.core import Sql, insert, next_number, query, transaction, update
 
 NO_SECRET = b"none"  # for `ctxcert certify`, whose store is private to one user and has no authority beside it
 _RECORDS_AT_ONCE = 500

@@ -16,11 +16,11 @@ from ctxcert.v1.policy_pb2 import Level, Profile, Workload
 from ctxcert.v1.run_pb2 import Run, RunEnd
 from ctxcert.v1.sample_pb2 import Sample
 from ctxcert_aggregator.judge.evidence import Evidence, PastRun
-from ctxcert_aggregator.judge.record import LIFETIME
-from ctxcert_aggregator.schedule.queue import ATTENDED, backoff
+from ctxcert_aggregator.judge.record.issue import LIFETIME
+from ctxcert_aggregator.rules.queue import ATTENDED, backoff
 from ctxcert_aggregator.store import records
 from ctxcert_aggregator.store.audit import Act
-from ctxcert_aggregator.store.core import WORK, Sql, insert, ms, new_id, transaction, update
+from ctxcert_aggregator.store.db.core import WORK, Sql, insert, ms, new_id, transaction, update
 from ctxcert_aggregator.store.runs import LEASE
 
 # Long enough to resume a job or try other budgets; short enough that the host is still as it was.
@@ -157,7 +157,7 @@ def _set_back(sql: Sql, job: Any, why: str, now: datetime) -> None:
 
 @transaction
 def conclude(
-    sql: Sql, job_id: str, finding: records.Finding, secret: bytes, level: Level.ValueType, retry: bool, now: datetime
+    sql: Sql, job_id: str, finding: records.NewRecord, secret: bytes, level: Level.ValueType, retry: bool, now: datetime
 ) -> bytes | None:
     """Issue the record. The job then goes on to the fleet's level, starts afresh after a pause, or is done."""
     job = _job(sql, job_id)

@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from ctxcert.times import stamp
+from ctxcert.text.times import stamp
 from ctxcert.v1.admin_service_pb2 import NODE_STATE_REMOVED, GetCertificateResponse, ListCertificatesRequest, Node
 from ctxcert.v1.agent_service_pb2 import Hello, Inventory
 from ctxcert.v1.certificate_pb2 import STATUS_VALID, Certificate, Flag
 from ctxcert.v1.record_pb2 import Record
-from ctxcert_aggregator.judge import outliers
-from ctxcert_aggregator.schedule import queue
-from ctxcert_aggregator.schedule.flags import Report
+from ctxcert_aggregator.rules import outliers, queue
+from ctxcert_aggregator.rules.flags import Report
 from ctxcert_aggregator.store import jobs, records
-from ctxcert_aggregator.store.core import Sql, moment, ms, query
+from ctxcert_aggregator.store.db.core import Sql, moment, ms, query
 
 _ENOUGH_PEERS = 32  # for a median
 

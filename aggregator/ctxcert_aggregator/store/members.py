@@ -6,15 +6,15 @@ from datetime import datetime
 from typing import Any
 
 from ctxcert.messages import label
-from ctxcert.network import REMOVED, checked_name
-from ctxcert.times import format_moment, stamp
+from ctxcert.rpc.network import REMOVED, checked_name
+from ctxcert.text.times import format_moment, stamp
 from ctxcert.v1.admin_service_pb2 import NODE_STATE_ACTIVE, NODE_STATE_PAUSED, NODE_STATE_REMOVED, NodeState, Token
 from ctxcert.v1.agent_service_pb2 import Hello
 from ctxcert.v1.certificate_pb2 import STATUS_REVOKED, STATUS_STALE, Status
 from ctxcert.v1.identity_service_pb2 import ROLE_AGENT, JoinRequest, Role
 from ctxcert_aggregator.store import changes, records, runs
 from ctxcert_aggregator.store.audit import Act, note
-from ctxcert_aggregator.store.core import WORK, Refused, Sql, insert, moment, ms, new_id, query, transaction, update
+from ctxcert_aggregator.store.db.core import WORK, Refused, Sql, insert, moment, ms, new_id, query, transaction, update
 
 _ACTIONS = {NODE_STATE_ACTIVE: "node.resume", NODE_STATE_PAUSED: "node.pause", NODE_STATE_REMOVED: "node.remove"}
 

@@ -11,7 +11,7 @@ from ctxcert.v1.certificate_pb2 import STATUS_REVOKED, Status
 from ctxcert.v1.policy_pb2 import LEVEL_FULL
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.store import records
-from ctxcert_aggregator.store.core import Sql, moment, ms, query
+from ctxcert_aggregator.store.db.core import Sql, moment, ms, query
 
 _SELECT = (
     "SELECT sequence, node, cell_id, model, profile_name, certified_context, provisional_context,"
@@ -37,7 +37,7 @@ class Issued:
 
 
 @dataclass(frozen=True)
-class Inventoried:
+class FleetSnapshot:
     profiles: list[str]
     cells: list[tuple[str, str, str, str]]  # node, cell id, model and backend
     latest: list[Issued]  # of each cell and profile, oldest first; also of cells gone in the last month
@@ -45,7 +45,7 @@ class Inventoried:
 
 
 @dataclass(frozen=True)
-class Particulars:
+class RecordDetails:
     """What is settled once a record has been issued."""
 
     fits_context: int
@@ -61,9 +61,9 @@ def _issued(row: Any, now: datetime) -> Issued:
 
 
 @query
-def inventory(sql: Sql, now: datetime) -> Inventoried:
+def inventory(sql: Sql, now: datetime) -> FleetSnapshot:
     nodes = sql("SELECT name, inventory FROM nodes WHERE state <> ?", NODE_STATE_REMOVED)
-    return Inventoried(
+    return FleetSnapshot(
         [row.name for row in sql("SELECT name FROM profiles ORDER BY name")],
         [tuple(row) for row in sql("SELECT node, cell_id, model, backend FROM cells ORDER BY cell_id")],
         [_issued(row, now) for row in sql(f"{_SELECT} WHERE {records.RECENT} ORDER BY sequence", ms(now))],
@@ -72,9 +72,9 @@ def inventory(sql: Sql, now: datetime) -> Inventoried:
 
 
 @query
-def particulars(sql: Sql, sequences: Sequence[int]) -> dict[int, Particulars]:
+def particulars(sql: Sql, sequences: Sequence[int]) -> dict[int, RecordDetails]:
     rows = sql(f"SELECT * FROM records WHERE sequence IN ({', '.join('?' * len(sequences))})", *sequences)
-    return {row.sequence: Particulars(Record.FromString(row.record).fits_context, _fallen(sql, row)) for row in rows}
+    return {row.sequence: RecordDetails(Record.FromString(row.record).fits_context, _fallen(sql, row)) for row in rows}
 
 
 def _fallen(sql: Sql, row: Any) -> int:

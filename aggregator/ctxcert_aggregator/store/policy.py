@@ -11,11 +11,11 @@ from ctxcert.v1.certificate_pb2 import STATUS_STALE
 from ctxcert.v1.policy_pb2 import Level, Profile
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.judge.evidence import Evidence
-from ctxcert_aggregator.judge.record import JUDGE_VERSION
-from ctxcert_aggregator.schedule import queue
+from ctxcert_aggregator.judge.record.issue import JUDGE_VERSION
+from ctxcert_aggregator.rules import queue
 from ctxcert_aggregator.store import changes, jobs, ladders, records
 from ctxcert_aggregator.store.audit import Act, note
-from ctxcert_aggregator.store.core import WORK, Refused, Sql, insert, ms, query, transaction
+from ctxcert_aggregator.store.db.core import WORK, Refused, Sql, insert, ms, query, transaction
 
 
 @dataclass(frozen=True)

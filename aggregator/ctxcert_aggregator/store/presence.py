@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ctxcert_aggregator.store.core import WORK, Sql, transaction
+from ctxcert_aggregator.store.db.core import WORK, Sql, transaction
 
 
 @transaction

@@ -12,17 +12,17 @@ from ctxcert.v1.certificate_service_pb2 import Ended
 from ctxcert.v1.identity_service_pb2 import ROLE_AGENT
 from ctxcert.v1.policy_pb2 import Profile
 from ctxcert.v1.record_pb2 import Record
-from ctxcert_aggregator import standing
-from ctxcert_aggregator.standing import Standing
+from ctxcert_aggregator.rules import answers as standing
+from ctxcert_aggregator.rules.answers import StoredRecord
 from ctxcert_aggregator.store import changes, keys
-from ctxcert_aggregator.store.core import Sql, moment, ms, query, transaction
+from ctxcert_aggregator.store.db.core import Sql, moment, ms, query, transaction
 
 _LATEST = "SELECT records.*, withdrawn FROM records JOIN series ON series.id = series_id WHERE latest = 1"
 
 
-def _standing(row: Any) -> Standing:
+def _standing(row: Any) -> StoredRecord:
     signed = keys.envelope(row.record, row.signature)
-    return Standing(Record.FromString(row.record), signed, row.status, row.status_reason, bool(row.withdrawn))
+    return StoredRecord(Record.FromString(row.record), signed, row.status, row.status_reason, bool(row.withdrawn))
 
 
 @query

@@ -6,13 +6,13 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ctxcert.facts import text_of
-from ctxcert.units import format_tokens
+from ctxcert.text.units import format_tokens
 from ctxcert.v1.certificate_pb2 import STATUS_EXPIRED, STATUS_REVOKED, STATUS_SUPERSEDED, STATUS_VALID, Status
 from ctxcert.v1.record_pb2 import Record
-from ctxcert_aggregator.judge.record import LIFETIME
+from ctxcert_aggregator.judge.record.issue import LIFETIME
 from ctxcert_aggregator.store import changes, keys
 from ctxcert_aggregator.store.audit import Act, note
-from ctxcert_aggregator.store.core import Refused, Sql, insert, ms, next_number, transaction, update
+from ctxcert_aggregator.store.db.core import Refused, Sql, insert, ms, next_number, transaction, update
 
 VALID = f"latest = 1 AND status = {STATUS_VALID}"  # or expired, which is never stored
 # The latest of each cell that is there now, and of those gone while theirs had time left.
@@ -36,13 +36,13 @@ def claim_of(record: Any) -> int:
 
 
 @dataclass(frozen=True)
-class Finding:
+class NewRecord:
     record: Record  # without its number
     measuring_ms: float = 0
     earlier_runs: Sequence[str] = ()
 
 
-def add(sql: Sql, finding: Finding, series_id: str, secret: bytes, now: datetime) -> bytes:
+def add(sql: Sql, finding: NewRecord, series_id: str, secret: bytes, now: datetime) -> bytes:
     """Number the record and serialise it, once. These bytes are what is stored, signed and served."""
     record = Record()
     record.CopyFrom(finding.record)

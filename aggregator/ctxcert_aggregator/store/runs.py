@@ -7,8 +7,8 @@ from ctxcert.v1.agent_service_pb2 import Hello
 from ctxcert.v1.run_pb2 import Run, RunEnd
 from ctxcert.v1.sample_pb2 import ERROR_KIND_BUSY, ERROR_KIND_CELL_CHANGED, TURN_KIND_LOAD, TURN_KIND_PRIME, Sample
 from ctxcert_aggregator.judge.intake import problem_with_sample
-from ctxcert_aggregator.schedule.queue import ATTENDED, backoff
-from ctxcert_aggregator.store.core import WORK, Refused, Sql, insert, ms, query, transaction, update
+from ctxcert_aggregator.rules.queue import ATTENDED, backoff
+from ctxcert_aggregator.store.db.core import WORK, Refused, Sql, insert, ms, query, transaction, update
 
 LEASE = timedelta(minutes=10)
 _CRASHES_TO_BACK_OFF = 5

@@ -8,7 +8,7 @@ from pathlib import Path
 from ctxcert.v1.certificate_pb2 import STATUS_STALE
 from ctxcert_aggregator.store import changes, ladders, records, runs
 from ctxcert_aggregator.store.audit import Act, note
-from ctxcert_aggregator.store.core import Sql, StoreFailed, connect, ms, transaction
+from ctxcert_aggregator.store.db.core import Sql, StoreFailed, connect, ms, transaction
 
 _SERIES_AT_ONCE = 200  # so that one transaction never holds up the agents for long
 _SEQUENCE_EPOCH = datetime(2026, 1, 1, tzinfo=UTC)

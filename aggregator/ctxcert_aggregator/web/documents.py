@@ -9,7 +9,7 @@ from ctxcert.v1.certificate_pb2 import Flag, Status
 from ctxcert.v1.policy_pb2 import Level
 from ctxcert_aggregator.report import formats
 from ctxcert_aggregator.report.figures import words
-from ctxcert_aggregator.report.finding import Finding
+from ctxcert_aggregator.report.view import RecordView
 from ctxcert_aggregator.store.overview import Issued
 from ctxcert_aggregator.web.fleet import Entry, Fleet, Host
 from ctxcert_aggregator.web.selection import MARKS, Page
@@ -24,7 +24,7 @@ def overview(fleet: Fleet, page: Page) -> str:
     return _dumps({"as_of": fleet.as_of, "profiles": fleet.profiles, "counts": counts, **paging, "nodes": nodes})
 
 
-def cell(entry: Entry | None, finding: Finding | None, history: Sequence[Issued]) -> str:
+def cell(entry: Entry | None, finding: RecordView | None, history: Sequence[Issued]) -> str:
     past = [
         {
             "sequence": each.sequence,

@@ -9,10 +9,10 @@ from datetime import UTC, datetime, timedelta
 from ctxcert.v1.admin_service_pb2 import NODE_STATE_PAUSED, Job, ListCertificatesRequest, Node
 from ctxcert.v1.certificate_pb2 import STATUS_VALID, Flag
 from ctxcert.v1.identity_service_pb2 import ROLE_AGENT
-from ctxcert_aggregator.report.finding import CERTIFIED, NOTHING, PROVISIONAL, standing_of
+from ctxcert_aggregator.report.view import CERTIFIED, NOTHING, PROVISIONAL, standing_of
 from ctxcert_aggregator.store import listings, overview
-from ctxcert_aggregator.store.core import Store
-from ctxcert_aggregator.store.overview import Inventoried, Issued, Particulars
+from ctxcert_aggregator.store.db.core import Store
+from ctxcert_aggregator.store.overview import FleetSnapshot, Issued, RecordDetails
 
 UNMEASURED = "unmeasured"
 STANDINGS = (CERTIFIED, PROVISIONAL, NOTHING, "stale", "expired", "revoked", UNMEASURED)
@@ -92,7 +92,7 @@ class Reader:
         self._nodes: list[Node] = []
         self._outliers: dict[int, Sequence[Flag]] = {}
         self._nodes_until = 0.0
-        self._particulars: dict[int, Particulars] = {}
+        self._particulars: dict[int, RecordDetails] = {}
 
     async def read(self) -> Callable[[], Fleet]:
         """What it gives does the arithmetic, and may be called off the event loop."""
@@ -122,8 +122,8 @@ class Reader:
 
 def _assemble(
     nodes: Sequence[Node],
-    found: Inventoried,
-    known: dict[int, Particulars],
+    found: FleetSnapshot,
+    known: dict[int, RecordDetails],
     outliers: dict[int, Sequence[Flag]],
     now: datetime,
 ) -> Fleet:
@@ -162,7 +162,7 @@ def _paired(cells: dict[str, str], latest: list[Issued], now: datetime) -> Itera
 
 
 def _with_record(
-    entry: Entry, issued: Issued, known: dict[int, Particulars], flags: Sequence[Flag], now: datetime
+    entry: Entry, issued: Issued, known: dict[int, RecordDetails], flags: Sequence[Flag], now: datetime
 ) -> Entry:
     standing = standing_of(issued.status, issued.certified_context, issued.provisional_context)
     entry = replace(entry, standing=standing, sequence=issued.sequence, expires_at=issued.expires_at)

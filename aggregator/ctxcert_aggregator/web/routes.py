@@ -13,12 +13,12 @@ from aiohttp.typedefs import Handler
 from ctxcert.errors import ConfigError
 from ctxcert.v1.admin_service_pb2 import Node
 from ctxcert.v1.certificate_pb2 import Status
-from ctxcert_aggregator.report.finding import Finding
 from ctxcert_aggregator.report.formats import FORMATS
 from ctxcert_aggregator.report.html import CONTENT_POLICY, environment
 from ctxcert_aggregator.report.text import printable
+from ctxcert_aggregator.report.view import RecordView
 from ctxcert_aggregator.store import listings, overview
-from ctxcert_aggregator.store.core import Refused, Store, StoreFailed
+from ctxcert_aggregator.store.db.core import Refused, Store, StoreFailed
 from ctxcert_aggregator.web import documents, guard, metrics, pace
 from ctxcert_aggregator.web.fleet import Entry, Fleet, Reader
 from ctxcert_aggregator.web.selection import MARKS, Selection, select, whole_number
@@ -93,11 +93,11 @@ class _Pages:
     async def _fleet(self) -> Fleet:
         return await asyncio.to_thread(await self._reader.read())
 
-    async def _finding(self, sequence: int) -> Finding:
+    async def _finding(self, sequence: int) -> RecordView:
         now = datetime.now(UTC)
-        return Finding.of((await listings.certificate(self._store, sequence, now)).certificate, now)
+        return RecordView.of((await listings.certificate(self._store, sequence, now)).certificate, now)
 
-    async def _numbered(self, request: web.Request) -> Finding:
+    async def _numbered(self, request: web.Request) -> RecordView:
         return await self._finding(whole_number("number", request.query.get("number", ""), _LAST_NUMBER))
 
     async def overview(self, request: web.Request) -> web.Response:
@@ -129,7 +129,7 @@ class _Pages:
         return await self._cell_page(request, fleet, entry, finding)
 
     async def _cell_page(
-        self, request: web.Request, fleet: Fleet, entry: Entry | None, finding: Finding | None
+        self, request: web.Request, fleet: Fleet, entry: Entry | None, finding: RecordView | None
     ) -> web.Response:
         about = finding.certificate() if finding else entry
         assert about is not None

@@ -12,12 +12,12 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from ctxcert.errors import CannotMeasure
-from ctxcert.network import join_address
+from ctxcert.rpc.network import join_address
 from ctxcert.v1.admin_service_pb2 import Node
-from ctxcert_aggregator.config import AggregatorConfig
-from ctxcert_aggregator.store.core import Store
+from ctxcert_aggregator.config.dashboard import DashboardSettings
+from ctxcert_aggregator.config.file import AggregatorConfig
+from ctxcert_aggregator.store.db.core import Store
 from ctxcert_aggregator.web.routes import application
-from ctxcert_aggregator.web.settings import DashboardSettings
 
 log = structlog.get_logger()
 

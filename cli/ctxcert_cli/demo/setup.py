@@ -17,7 +17,7 @@ import psutil
 
 from ctxcert.errors import CannotMeasure, ConfigError
 from ctxcert.v1.policy_pb2 import Profile
-from ctxcert_agent.config import Target
+from ctxcert_agent.target import Target
 from ctxcert_cli.demo import model
 
 DEMO_POLICY = Path(__file__).with_name("policy.toml")

@@ -9,16 +9,16 @@ from typing import Any
 from ctxcert.tiers import RESERVE_TOKENS
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert_agent.backends.base import Backend, Description, Route
-from ctxcert_agent.backends.loose_json import dig, list_at, number_at, text_at
 from ctxcert_agent.backends.modeld import facts, manifest
 from ctxcert_agent.backends.modeld.calls import Call, SessionReply, outputs_of, read_turns
 from ctxcert_agent.backends.modeld.lease import usual_lease
-from ctxcert_agent.config import Target
-from ctxcert_agent.endpoint import Endpoint
 from ctxcert_agent.failure import Failure
-from ctxcert_agent.local_process import find_listener
-from ctxcert_agent.reply import Message, OnOutput, Reply
-from ctxcert_agent.tap import Decoder
+from ctxcert_agent.processes.local import find_listener
+from ctxcert_agent.target import Target
+from ctxcert_agent.wire.endpoint import Endpoint
+from ctxcert_agent.wire.loose_json import dig, list_at, number_at, text_at
+from ctxcert_agent.wire.reply import Message, OnOutput, Reply
+from ctxcert_agent.wire.tap import Decoder
 
 _WORKING = ("Busy", "Loading", "Switching", "Unloading")
 _SMALL_WINDOW = 257  # that nobody else asks for, and that leaves room for every layer

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ctxcert.v1 import sample_pb2 as pb
-from ctxcert_agent.backends.loose_json import dig, number_at, text_at
 from ctxcert_agent.failure import Failure
-from ctxcert_agent.reply import Output, Reply
+from ctxcert_agent.wire.loose_json import dig, number_at, text_at
+from ctxcert_agent.wire.reply import Output, Reply
 
 SERVICE = "/contenox.transport.v1.Compute/"
 SWITCH_REQUIRED = "model_switch_required"

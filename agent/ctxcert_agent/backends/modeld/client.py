@@ -13,11 +13,11 @@ from grpclib.encoding.base import CodecBase
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 
 from ctxcert.v1 import sample_pb2 as pb
-from ctxcert_agent.backends.loose_json import parse, text_at
 from ctxcert_agent.backends.modeld.calls import SERVICE, Call, failure_of
 from ctxcert_agent.backends.modeld.lease import Address, locate
-from ctxcert_agent.endpoint import unreachable
 from ctxcert_agent.failure import Failure
+from ctxcert_agent.wire.endpoint import unreachable
+from ctxcert_agent.wire.loose_json import parse, text_at
 
 ANSWER_LIMIT_S = 15
 

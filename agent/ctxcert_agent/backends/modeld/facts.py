@@ -10,12 +10,12 @@ from ctxcert.v1.cell_pb2 import Capacity
 from ctxcert.v1.fact_pb2 import FACT_SOURCE_BACKEND, FACT_SOURCE_PROCESS
 from ctxcert.v1.sample_pb2 import Placement
 from ctxcert_agent.backends.base import Description
-from ctxcert_agent.backends.loose_json import number_at, parse, text_at
 from ctxcert_agent.backends.settings import settings_of
 from ctxcert_agent.cache import file_digest, unless_unchanged
-from ctxcert_agent.callers.child import output_of
 from ctxcert_agent.failure import Failure
-from ctxcert_agent.local_process import LocalProcess
+from ctxcert_agent.processes.child import output_of
+from ctxcert_agent.processes.local import LocalProcess
+from ctxcert_agent.wire.loose_json import number_at, parse, text_at
 
 _ON_ACCELERATOR = {"gpu": True, "igpu": True, "accel": True, "system": False, "cpu": False}
 _digest_once = unless_unchanged(file_digest, lambda path: [path])

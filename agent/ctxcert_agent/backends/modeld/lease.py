@@ -8,8 +8,8 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from ctxcert.v1 import sample_pb2 as pb
-from ctxcert_agent.endpoint import Endpoint
 from ctxcert_agent.failure import Failure
+from ctxcert_agent.wire.endpoint import Endpoint
 
 
 def usual_lease() -> Path:

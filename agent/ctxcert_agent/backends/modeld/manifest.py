@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
-from ctxcert_agent.reply import Message
+from ctxcert_agent.wire.reply import Message
 
 
 def split(messages: Sequence[Message]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -8,10 +8,10 @@ from hyperframe import frame as frames
 from hyperframe.exceptions import HyperframeError
 
 from ctxcert.v1.sample_pb2 import ERROR_KIND_PROTOCOL
-from ctxcert_agent.backends.loose_json import parse
 from ctxcert_agent.backends.modeld.calls import SERVICE, Call, read_turns
 from ctxcert_agent.failure import Failure
-from ctxcert_agent.reply import Reply
+from ctxcert_agent.wire.loose_json import parse
+from ctxcert_agent.wire.reply import Reply
 
 _PREFACE_BYTES, _FRAME_HEADER_BYTES, _MESSAGE_HEADER_BYTES = 24, 9, 5
 

@@ -1,0 +1,1 @@
+"""Finding the cells on this host, and checking them between runs."""

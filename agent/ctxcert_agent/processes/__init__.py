@@ -1,0 +1,1 @@
+"""Other processes on this host: a backend's, and the children that we start."""

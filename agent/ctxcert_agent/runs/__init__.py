@@ -1,0 +1,1 @@
+"""Carrying out leased runs, and keeping their samples until the aggregator has them."""

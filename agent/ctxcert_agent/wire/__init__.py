@@ -1,0 +1,1 @@
+"""Talking to a backend, and timing the bytes that come back."""

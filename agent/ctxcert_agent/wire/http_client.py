@@ -1,0 +1,98 @@
+"""One HTTP/1.1 request on a connection of its own: llama-server sometimes drops one that is reused after a stream.
+
+It is h11 on a bare socket. A full client library would be half of every worker's start-up, and would stand between
+the bytes and the clock.
+"""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import AsyncIterator
+
+import h11
+from yarl import URL
+
+from ctxcert.v1 import sample_pb2 as pb
+from ctxcert_agent.failure import Failure
+from ctxcert_agent.wire.endpoint import Endpoint, unreachable
+
+_CONNECT_LIMIT_S = 5
+
+
+class BrokenOff(Failure):
+    """The server took the connection, and did not finish an answer on it."""
+
+
+class Response(asyncio.Protocol):
+    def __init__(self, url: URL, parser: h11.Connection) -> None:
+        self.status = 0
+        self._url = url
+        self._parser = parser
+        self._arrivals = asyncio.Queue[tuple[float, bytes]]()
+
+    def data_received(self, data: bytes) -> None:
+        self._arrivals.put_nowait((time.monotonic(), data))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.data_received(b"")
+
+    async def pieces(self) -> AsyncIterator[tuple[float, bytes]]:
+        """The body, each piece with the time at which it arrived."""
+        at, data = 0.0, b""
+        while True:
+            try:
+                event = self._parser.next_event()
+            except h11.RemoteProtocolError:
+                # An HTTP/2 server answers with frames of its own, or with nothing.
+                what = "does not speak HTTP/1.1" if data else "closed the connection without an answer"
+                raise BrokenOff(pb.ERROR_KIND_PROTOCOL, f"{self._url} {what}") from None
+            if event is h11.NEED_DATA:
+                at, data = await self._arrivals.get()
+                self._parser.receive_data(data)
+            elif isinstance(event, h11.Response):
+                self.status = event.status_code
+                if (encoding := dict(event.headers).get(b"content-encoding", b"identity")).lower() != b"identity":
+                    name = encoding[:20].decode(errors="replace")
+                    raise Failure(pb.ERROR_KIND_PROTOCOL, f"{self._url} answered in {name}; turn compression off there")
+            elif isinstance(event, h11.Data):
+                yield at, bytes(event.data)
+            elif not isinstance(event, h11.InformationalResponse):
+                return
+
+
+def endpoint_of(url: URL) -> Endpoint:
+    return Endpoint(url.raw_host or "", url.port or 0, url.scheme == "https")
+
+
+@contextlib.asynccontextmanager
+async def request(endpoint: Endpoint, url: URL, body: object, api_key: str | None) -> AsyncIterator[Response]:
+    """GET, or POST when there is a body. Leaving closes the connection, which tells the backend to stop."""
+    headers = {
+        "Host": url.host_port_subcomponent or "",
+        "User-Agent": "ctxcert",
+        "Accept": "*/*",
+        "Accept-Encoding": "identity",
+        "Connection": "close",
+    }
+    data = b"" if body is None else json.dumps(body).encode()
+    if data:
+        headers |= {"Content-Type": "application/json", "Content-Length": str(len(data))}
+    if api_key:
+        headers["Authorization"] = f"Bearer {api_key}"
+    parser = h11.Connection(h11.CLIENT)
+    head = h11.Request(method="POST" if data else "GET", target=url.raw_path, headers=list(headers.items()))
+    message = parser.send(head) + parser.send(h11.Data(data)) + parser.send(h11.EndOfMessage())
+    response = Response(url, parser)
+    try:
+        async with asyncio.timeout(_CONNECT_LIMIT_S):
+            transport = await endpoint.connect(lambda: response)
+    except TimeoutError:
+        raise Failure(pb.ERROR_KIND_UNREACHABLE, f"cannot connect to {url} within {_CONNECT_LIMIT_S} s") from None
+    except (OSError, UnicodeError) as error:  # the second for a name that DNS cannot hold
+        raise unreachable(str(url), error) from None
+    try:
+        transport.write(message)
+        yield response
+    finally:
+        transport.abort()

@@ -1,0 +1,112 @@
+"""A passive relay between contenox and its backend. It timestamps bytes and knows no protocol.
+
+Bytes are forwarded first and decoded only after the turn, so decoding costs the timed path nothing.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Protocol, Self, cast
+
+from ctxcert_agent.wire.endpoint import Endpoint, unreachable
+from ctxcert_agent.wire.reply import Reply
+
+
+class Decoder(Protocol):
+    """Reads one connection. Bytes may be split anywhere; empty data means that the sender closed."""
+
+    def from_client(self, at: float, data: bytes) -> None: ...
+
+    def from_server(self, at: float, data: bytes) -> None: ...
+
+    def take(self) -> list[Reply]:
+        """The exchanges since the last call, finished or not."""
+
+
+Feed = Callable[[float, bytes], None]
+Backlog = list[tuple[Feed, float, bytes]]
+
+
+class _End(asyncio.Protocol):
+    """One socket of a relayed connection. What it receives goes out on its peer, within the same callback."""
+
+    def __init__(self, feed: Feed, backlog: Backlog, on_open: Callable[["_End"], None]) -> None:
+        self._feed = feed
+        self._backlog = backlog
+        self._on_open = on_open
+        self.peer: asyncio.Transport | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._on_open(self)
+
+    def data_received(self, data: bytes) -> None:
+        at = time.monotonic()
+        if self.peer and not self.peer.is_closing():
+            self.peer.write(data)
+        self._backlog.append((self._feed, at, data))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._backlog.append((self._feed, time.monotonic(), b""))
+        if self.peer:
+            self.peer.close()
+
+
+class Tap:
+    def __init__(self, upstream: Endpoint, new_decoder: Callable[[], Decoder]) -> None:
+        self._upstream = upstream
+        self._new_decoder = new_decoder
+        self._decoders: list[Decoder] = []
+        self._backlog: Backlog = []
+        self._refusals: list[Reply] = []
+        self._connections: list[tuple[_End, asyncio.Task[None]]] = []
+
+    async def __aenter__(self) -> Self:
+        self._server = await asyncio.get_running_loop().create_server(self._accept, "127.0.0.1", 0)
+        self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._server.close()
+        await self.hang_up()
+
+    async def hang_up(self) -> None:
+        """Close every connection, so that the backend stops working for a caller that is gone."""
+        connections, self._connections = self._connections, []
+        for client, connecting in connections:
+            connecting.cancel()
+            client.transport.abort()
+        await asyncio.gather(*(connecting for _, connecting in connections), return_exceptions=True)
+
+    def take(self) -> list[Reply]:
+        """The exchanges since the last call, oldest first."""
+        for feed, at, data in self._backlog:
+            feed(at, data)
+        self._backlog.clear()
+        replies, self._refusals = self._refusals, []
+        replies += [reply for decoder in self._decoders for reply in decoder.take()]
+        return sorted(replies, key=lambda reply: reply.sent_at)
+
+    def _accept(self) -> _End:
+        decoder = self._new_decoder()
+        self._decoders.append(decoder)
+
+        def on_open(client: _End) -> None:
+            client.transport.pause_reading()
+            self._connections.append((client, asyncio.create_task(self._connect(client, decoder))))
+
+        return _End(decoder.from_client, self._backlog, on_open)
+
+    async def _connect(self, client: _End, decoder: Decoder) -> None:
+        """One upstream connection for each client's, since a backend may tie state to a connection."""
+
+        def join(server: _End) -> None:
+            server.peer, client.peer = client.transport, server.transport
+            client.transport.resume_reading()
+
+        try:
+            await self._upstream.connect(lambda: _End(decoder.from_server, self._backlog, join))
+        except OSError as error:
+            failure = unreachable(f"{self._upstream.host}:{self._upstream.port}", error)
+            self._refusals.append(Reply(time.monotonic(), failure=failure))
+            client.transport.close()

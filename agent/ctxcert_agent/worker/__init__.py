@@ -1,0 +1,1 @@
+"""The process that takes the turns of one run."""

@@ -1,0 +1,139 @@
+"""The fleet's TLS certificate authority. It signs identities, and nothing else."""
+
+import ipaddress
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import grpc
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from cryptography.hazmat.primitives.serialization import Encoding
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from ctxcert.errors import ConfigError
+from ctxcert.rpc.network import SERVER_NAME
+from ctxcert.system.state import write_durably
+from ctxcert.trust.identity import key_pem, new_key, pin_of, read_key
+
+AUTHORITY_FILE = "authority.pem"  # its key and its certificate
+_CA_LIFETIME = timedelta(days=30 * 365)
+# Agents judge the server's identity by their own clocks, and one that is behind must still get through.
+_SERVER_LEEWAY = timedelta(days=30)
+
+
+@dataclass(frozen=True)
+class Authority:
+    key: ec.EllipticCurvePrivateKey
+    certificate: x509.Certificate
+
+    @property
+    def pem(self) -> bytes:
+        return self.certificate.public_bytes(Encoding.PEM)
+
+    @property
+    def pin(self) -> str:
+        return pin_of(self.certificate.public_key())
+
+    @property
+    def secret(self) -> bytes:
+        """What the key that signs records is encrypted with in the store."""
+        seed = self.key.private_numbers().private_value.to_bytes(32)
+        return HKDF(hashes.SHA256(), 32, None, b"ctxcert signing key").derive(seed).hex().encode()
+
+    def client_identity(
+        self, key: ec.EllipticCurvePublicKey, name: str, enrolment: str, now: datetime, lifetime: timedelta
+    ) -> str:
+        """The role is not in it: the store says that on every call."""
+        subject = _name(name, x509.NameAttribute(NameOID.SERIAL_NUMBER, enrolment))
+        start = now - min(lifetime / 10, timedelta(hours=1))
+        builder = _builder(subject, self.certificate.subject, key, start, now + lifetime)
+        return self._sign(builder, ExtendedKeyUsageOID.CLIENT_AUTH).decode()
+
+    def server_credentials(self, host: str, lifetime: timedelta, *, mutual: bool) -> grpc.ServerCredentials:
+        """A new key and certificate at half-life. They are only ever in memory."""
+        due = datetime.now(UTC) + lifetime / 2
+
+        def renew() -> grpc.ServerCertificateConfiguration | None:
+            nonlocal due
+            now = datetime.now(UTC)
+            if due - lifetime / 2 <= now < due:
+                return None
+            due = now + lifetime / 2
+            return self._server_identity(host, lifetime, mutual)
+
+        first = self._server_identity(host, lifetime, mutual)
+        return grpc.dynamic_ssl_server_credentials(first, renew, require_client_authentication=mutual)  # type: ignore[arg-type]
+
+    def _server_identity(self, host: str, lifetime: timedelta, mutual: bool) -> grpc.ServerCertificateConfiguration:
+        key, now = new_key(), datetime.now(UTC)
+        try:
+            own: x509.GeneralName = x509.IPAddress(ipaddress.ip_address(host))
+        except ValueError:
+            own = x509.DNSName(host)
+        builder = _builder(
+            _name(SERVER_NAME), self.certificate.subject, key.public_key(), now - _SERVER_LEEWAY, now + lifetime
+        ).add_extension(x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME), own]), critical=False)
+        chain = self._sign(builder, ExtendedKeyUsageOID.SERVER_AUTH) + self.pem  # a joining node has only the pin
+        return grpc.ssl_server_certificate_configuration([(key_pem(key), chain)], self.pem if mutual else None)
+
+    def _sign(self, builder: x509.CertificateBuilder, purpose: x509.ObjectIdentifier) -> bytes:
+        return (
+            builder.add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+            .add_extension(x509.ExtendedKeyUsage([purpose]), critical=False)
+            .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key()), critical=False)
+            .sign(self.key, hashes.SHA256())
+            .public_bytes(Encoding.PEM)
+        )
+
+
+def _name(common: str, *more: "x509.NameAttribute[str]") -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common), *more])
+
+
+def _builder(
+    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePublicKey, start: datetime, end: datetime
+) -> x509.CertificateBuilder:
+    builder = x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number())
+    return builder.not_valid_before(start).not_valid_after(end)
+
+
+def requested_key(signing_request: str) -> ec.EllipticCurvePublicKey:
+    try:
+        request = x509.load_pem_x509_csr(signing_request.encode())
+        key = request.public_key()
+        if request.is_signature_valid and isinstance(key, ec.EllipticCurvePublicKey) and key.curve.name == "secp256r1":
+            return key
+    except (ValueError, UnsupportedAlgorithm):
+        pass
+    raise ConfigError("the signing request must be PEM, signed by its own P-256 key")
+
+
+def create_authority(state_dir: Path, now: datetime) -> None:
+    key = new_key()
+    name = _name(f"ctxcert CA {pin_of(key.public_key())[:12]}")
+    only_certificates = x509.KeyUsage(False, False, False, False, False, True, False, False, False)
+    certificate = (
+        _builder(name, name, key.public_key(), now - _SERVER_LEEWAY, now + _CA_LIFETIME)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .add_extension(only_certificates, critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    write_durably(state_dir / AUTHORITY_FILE, key_pem(key) + certificate.public_bytes(Encoding.PEM))
+
+
+def load_authority(state_dir: Path) -> Authority:
+    path = state_dir / AUTHORITY_FILE
+    try:
+        pem = path.read_bytes()
+        return Authority(read_key(pem), x509.load_pem_x509_certificate(pem))
+    except FileNotFoundError:
+        raise ConfigError(f"{state_dir} holds no aggregator; run `ctxcert aggregator init` first") from None
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}; try as root") from None
+    except (ValueError, TypeError):
+        raise ConfigError(f"{path} is damaged; restore a backup") from None

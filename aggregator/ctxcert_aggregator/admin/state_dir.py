@@ -1,0 +1,123 @@
+"""An aggregator's state directory as a whole: making one, moving its store, backing it up, and restoring it."""
+
+import gzip
+import io
+import os
+import shutil
+import tarfile
+import tempfile
+import zlib
+from pathlib import Path
+from typing import BinaryIO
+
+from ctxcert.errors import CannotMeasure, ConfigError
+from ctxcert.system import state
+from ctxcert.v1.policy_pb2 import LEVEL_FULL
+from ctxcert_aggregator.admin.authority import AUTHORITY_FILE, create_authority, load_authority
+from ctxcert_aggregator.policy.profiles import DEFAULT_PROFILE, built_in_profiles
+from ctxcert_aggregator.store import keys, policy, upkeep
+from ctxcert_aggregator.store.audit import Act
+from ctxcert_aggregator.store.copying import copy_store
+from ctxcert_aggregator.store.db.core import Store
+from ctxcert_aggregator.store.db.schema import STORE_FILE
+
+MOVED_FILE = f"{STORE_FILE}.moved"
+
+
+def is_initialised(state_dir: Path) -> bool:
+    """The authority is written after the store, so a crash before it leaves a directory that can be set up again."""
+    return os.path.exists(state_dir / AUTHORITY_FILE)  # noqa: PTH110 - Path.exists raises where it may not look
+
+
+def store_of(state_dir: Path, database: str | None) -> Path | str:
+    """A fleet has one store. A second, or an empty one, would give out the same sequence numbers again."""
+    file = state_dir / STORE_FILE
+    if database and file.exists():
+        raise ConfigError(
+            f"the config has a `database`, and the fleet is in {file}; run `ctxcert aggregator move-store`"
+        )
+    if not database and not file.exists():
+        raise ConfigError(f"{file} is missing; name the fleet's `database`, or restore a backup into an empty folder")
+    return database or file
+
+
+async def initialise(state_dir: Path, act: Act, database: str | None = None) -> None:
+    with state.own(state_dir):
+        async with Store(database or state_dir / STORE_FILE) as store:
+            if database and await keys.listed(store):
+                raise ConfigError(
+                    f"the database holds a fleet already; to add a replica, copy {AUTHORITY_FILE} from the first "
+                    f"into {state_dir}"
+                )
+            profiles = await policy.profiles(store) or [built_in_profiles()[DEFAULT_PROFILE]]
+            await policy.apply(store, profiles, LEVEL_FULL, act)
+            try:
+                create_authority(state_dir, act.now)
+            except OSError as error:
+                raise CannotMeasure(f"cannot write to {state_dir}: {error.strerror}") from None
+            await keys.prepare(store, load_authority(state_dir).secret, act)
+
+
+def move_store(state_dir: Path, database: str, act: Act) -> dict[str, int]:
+    load_authority(state_dir)
+    with state.own(state_dir):
+        if not (file := state_dir / STORE_FILE).exists():
+            raise ConfigError(f"there is no {file} to move")
+        counts = copy_store(file, database, act)
+        file.replace(state_dir / MOVED_FILE)
+    return counts
+
+
+def back_up(state_dir: Path, archive: Path, act: Act, database: str | None = None) -> None:
+    """The archive holds a SQLite store, whichever database the fleet is in."""
+    load_authority(state_dir)
+    if archive.resolve().parent == state_dir.resolve():
+        raise ConfigError("a backup does not belong in the state directory; name a file elsewhere")
+    try:
+        with tempfile.TemporaryDirectory(dir=archive.parent, prefix=".partial-") as scratch:
+            copy, store = Path(scratch) / STORE_FILE, store_of(state_dir, database)
+            if isinstance(store, Path):
+                upkeep.snapshot(store, copy, act)
+            else:
+                upkeep.note_backup(store, act)
+                copy_store(store, copy)
+            with state.replacing(archive) as partial, tarfile.open(partial, "w:gz") as tar:
+                tar.add(copy, STORE_FILE)
+                tar.add(state_dir / AUTHORITY_FILE, AUTHORITY_FILE)
+    except OSError as error:
+        raise CannotMeasure(f"cannot write {archive}: {error.strerror}") from None
+
+
+async def restore(state_dir: Path, archive: BinaryIO, act: Act, database: str | None = None) -> None:
+    with state.own(state_dir):
+        if is_initialised(state_dir) or (state_dir / STORE_FILE).exists():
+            raise ConfigError(f"{state_dir} holds an aggregator already; move its files away first")
+        with tempfile.TemporaryDirectory(dir=state_dir, prefix=".partial-") as name:
+            scratch = Path(name)
+            _unpack(archive, scratch)
+            load_authority(scratch)
+            async with Store(scratch / STORE_FILE) as store:
+                await upkeep.recover(store, act)
+            for leftover in state_dir.glob(f"{STORE_FILE}-*"):  # another store's journal would be played into this one
+                leftover.unlink()
+            if database:
+                copy_store(scratch / STORE_FILE, database)
+            else:
+                (scratch / STORE_FILE).replace(state_dir / STORE_FILE)
+            (scratch / AUTHORITY_FILE).replace(state_dir / AUTHORITY_FILE)
+
+
+def _unpack(archive: BinaryIO, folder: Path) -> None:
+    try:
+        with tarfile.open(fileobj=archive, mode="r:gz") as tar:
+            for name in (STORE_FILE, AUTHORITY_FILE):
+                with state.replacing(folder / name) as partial, partial.open("wb") as file:
+                    shutil.copyfileobj(tar.extractfile(name) or io.BytesIO(), file)
+        archive.seek(0)
+        with gzip.open(archive) as whole:  # only reading to the end checks the sum
+            while whole.read(1 << 20):
+                pass
+    except (tarfile.TarError, KeyError, EOFError, zlib.error, gzip.BadGzipFile):
+        raise ConfigError("that file is not a whole backup from `ctxcert aggregator backup`") from None
+    except OSError as error:
+        raise CannotMeasure(f"cannot unpack the backup: {error.strerror}") from None

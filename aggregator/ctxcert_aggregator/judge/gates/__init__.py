@@ -1,0 +1,1 @@
+"""The gates that a tier has to pass. `table` lists them."""

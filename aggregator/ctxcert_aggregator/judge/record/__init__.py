@@ -1,0 +1,1 @@
+"""Writing the evidence up as a record."""

@@ -1,0 +1,1 @@
+"""Profiles: the built-in ones, and those in policy files."""

@@ -1,0 +1,127 @@
+"""The service that agents dial."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from datetime import UTC, datetime
+
+import grpc
+import structlog
+
+from ctxcert.text.times import stamp
+from ctxcert.v1.agent_service_pb2 import Ack, AgentMessage, AggregatorMessage, Hello, Inventory, Welcome
+from ctxcert.v1.agent_service_pb2_grpc import AgentServiceServicer
+from ctxcert.v1.run_pb2 import RunEnd
+from ctxcert.v1.sample_pb2 import ERROR_KIND_CELL_CHANGED, Error, Sample
+from ctxcert_aggregator.judge.intake import nonsense_in, problem_with_inventory
+from ctxcert_aggregator.rpc.access import Context, Peer, check_expiry, peer
+from ctxcert_aggregator.scheduler.loop import Scheduler
+from ctxcert_aggregator.scheduler.sessions import Session, Sessions
+from ctxcert_aggregator.store import cells, members, runs
+from ctxcert_aggregator.store.db.core import Refused, Store
+
+log = structlog.get_logger()
+
+_LONGEST_INTERVAL_S = 86_400
+
+
+class Agents(AgentServiceServicer):
+    def __init__(self, store: Store, sessions: Sessions, scheduler: Scheduler, addresses: Sequence[str] = ()) -> None:
+        self._addresses = addresses
+        self._store = store
+        self._sessions = sessions
+        self._scheduler = scheduler
+
+    async def Work(self, request_iterator: AsyncIterator[AgentMessage], context: Context) -> None:  # type: ignore[override]
+        messages = aiter(request_iterator)
+        hello = (await anext(messages, AgentMessage())).hello
+        caller = peer.get(Peer())  # there is none on the private socket of `ctxcert certify`
+        session = await self._greet(hello, caller, context)
+        receiver = asyncio.create_task(self._receive(hello.node, caller, session, messages))
+        receiver.add_done_callback(lambda _: session.outbox.put_nowait(""))
+        try:
+            while not isinstance(message := await session.outbox.get(), str):
+                await context.write(message)
+            if message:
+                await context.abort(grpc.StatusCode.ABORTED, message)
+            await receiver
+        finally:
+            receiver.cancel()
+            self._leave(hello.node, session)
+            log.info("agent left", node=hello.node)
+
+    async def _greet(self, hello: Hello, caller: Peer, context: Context) -> Session:
+        if not hello.node or not 0 < hello.check_interval_s <= _LONGEST_INTERVAL_S:
+            raise Refused("the first message must be a hello with a node and a check interval")
+        if caller.name and hello.node != caller.name:
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"{caller.name} may not speak for {hello.node[:64]}")
+        if not caller.name:
+            await members.add_local_node(self._store, hello.node)
+        session, earlier = Session(hello.process, caller.enrolment), self._sessions.get(hello.node)
+        has_rival = earlier is not None and earlier.process != hello.process
+        if not has_rival:  # the place is taken before the first await, so that two cannot both find it free
+            self._sessions.hang_up(hello.node, "the agent opened another stream")
+            self._sessions[hello.node] = session
+        now = datetime.now(UTC)
+        welcome = Welcome(sent_at=stamp(now), lease_s=runs.LEASE.total_seconds(), addresses=self._addresses)
+        session.send(AggregatorMessage(welcome=welcome))
+        try:
+            if caller.name:  # a removal just before this found no session to hang up on
+                await members.admit(self._store, caller.name, caller.enrolment)
+            if refusal := await members.greet(self._store, hello, has_rival, now):
+                log.warning("agent refused", node=hello.node, peer=context.peer(), reason=refusal)
+                await context.abort(grpc.StatusCode.ALREADY_EXISTS, refusal)
+        except BaseException:
+            self._leave(hello.node, session)
+            raise
+        log.info("agent connected", node=hello.node, peer=context.peer())
+        return session
+
+    def _leave(self, node: str, session: Session) -> None:
+        if self._sessions.get(node) is session:
+            del self._sessions[node]
+            self._scheduler.wake()
+
+    async def _receive(self, node: str, caller: Peer, session: Session, messages: AsyncIterator[AgentMessage]) -> None:
+        async for message in messages:
+            check_expiry(caller)
+            if self._sessions.get(node) is not session:
+                return
+            if message.HasField("inventory"):
+                await self._take_inventory(node, session, message.inventory)
+            elif message.HasField("sample"):
+                session.send(AggregatorMessage(ack=await self._take_sample(node, message.sample)))
+            elif message.HasField("run_end"):
+                session.send(AggregatorMessage(ack=await self._end_run(node, message.run_end)))
+
+    async def _take_inventory(self, node: str, session: Session, inventory: Inventory) -> None:
+        if problem := problem_with_inventory(inventory):
+            # It cannot be told what the node has now, so its records may not stay valid.
+            unreadable = Inventory(hindrance=problem, sent_at=inventory.sent_at)
+            await cells.take_inventory(self._store, node, unreadable, datetime.now(UTC))
+            raise Refused(problem)
+        now, in_fleet = datetime.now(UTC), bool(session.enrolment)
+        if (
+            await cells.take_inventory(self._store, node, inventory, now, whole=in_fleet)
+            or not session.reported.is_set()
+        ):
+            session.reported.set()
+            self._scheduler.wake()
+
+    async def _take_sample(self, node: str, sample: Sample) -> Ack:
+        ack = Ack(run_id=sample.run_id, index=sample.index)
+        try:
+            if await runs.add_sample(self._store, node, sample, datetime.now(UTC)):
+                await self._scheduler.took_sample(node, sample)
+        except Refused as refusal:
+            ack.refusal = str(refusal)
+            log.warning("sample refused", node=node, reason=ack.refusal)
+        return ack
+
+    async def _end_run(self, node: str, end: RunEnd) -> Ack:
+        if problem := nonsense_in(end):
+            end.error.CopyFrom(Error(kind=ERROR_KIND_CELL_CHANGED, message=f"the end of the run has {problem}"))
+        try:
+            await runs.end_run(self._store, node, end, datetime.now(UTC))
+        except Refused as refusal:
+            return Ack(run_id=end.run_id, refusal=str(refusal))
+        return Ack(run_id=end.run_id)

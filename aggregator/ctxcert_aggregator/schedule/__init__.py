@@ -1,1 +1,0 @@
-"""What is measured when. Only `scheduler` does any I/O; the rest are decisions that take the time."""

@@ -1,0 +1,1 @@
+"""The loop that leases runs, and the agents that are connected to it."""

@@ -1,0 +1,1 @@
+"""The two databases, and what makes a function a transaction on either."""

@@ -1,0 +1,1 @@
+"""Running one certification on this machine."""

@@ -1,0 +1,113 @@
+"""Checking the options of `certify`, and turning them into a profile and a target."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from ctxcert.errors import CannotMeasure, ConfigError
+from ctxcert.facts import declare
+from ctxcert.text.units import format_tokens
+from ctxcert.v1.policy_pb2 import Profile
+from ctxcert_agent.backends.registry import BACKENDS, server_root
+from ctxcert_agent.target import Target
+from ctxcert_aggregator.policy.file import ascending, choose_profile
+from ctxcert_aggregator.policy.profiles import problem_with
+from ctxcert_cli.demo.setup import DEMO_POLICY
+
+
+@dataclass(frozen=True)
+class Options:
+    demo: bool
+    url: str | None
+    backend: str | None
+    model: str | None
+    contenox: str | None
+    raw: bool
+    api_key_env: str | None
+    api_key_file: Path | None
+    chain: Path | None
+    context_dir: Path | None
+    policy: Path | None
+    profile: str | None
+    tiers: list[int] | None
+    level: str | None
+    require: int | None
+    facts: tuple[str, ...]
+    catalogue: Path | None
+    fresh: bool
+    state_dir: Path
+    report: Path | None
+    as_json: bool
+
+
+_CONFLICTS = (
+    ("demo", "url"),
+    ("demo", "backend"),
+    ("demo", "model"),
+    ("raw", "contenox"),
+    ("raw", "chain"),
+    ("api_key_env", "api_key_file"),
+)
+
+
+def profile_for(options: Options) -> Profile:
+    profile = choose_profile(options.policy or (DEMO_POLICY if options.demo else None), options.profile)
+    if options.tiers:
+        try:
+            profile.tiers[:] = ascending(options.tiers)
+        except ValueError as error:
+            raise ConfigError(f"--tiers: {error}") from None
+    if problem := problem_with(profile):
+        raise ConfigError(problem)
+    if options.require and options.require > profile.tiers[-1]:
+        top = format_tokens(profile.tiers[-1])
+        raise ConfigError(f"--require {format_tokens(options.require)} is above the top of the ladder, {top}")
+    return profile
+
+
+def target_for(options: Options) -> Target:
+    """Its URL is empty when the backend is still to be found or started."""
+    for one, other in _CONFLICTS:
+        if getattr(options, one) and getattr(options, other):
+            raise ConfigError(f"--{one} and --{other} cannot be used together".replace("_", "-"))
+    if options.backend and options.backend not in BACKENDS:
+        raise ConfigError(f"--backend must be one of {', '.join(BACKENDS)}, not {options.backend!r}")
+    return Target(
+        url=server_root(options.url) if options.url is not None else "",
+        backend=options.backend,
+        model=options.model,
+        facts=_declared(options.facts),
+        catalogue=options.catalogue,
+        contenox=_contenox(options),
+        api_key_env=options.api_key_env,
+        api_key_file=options.api_key_file,
+        chain=options.chain,
+        context_dir=options.context_dir,
+        may_load=True,
+    )
+
+
+def _declared(pairs: tuple[str, ...]) -> dict[str, str]:
+    facts = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise ConfigError(f"--fact takes NAME=VALUE, not {pair!r}")
+        declare(name.strip(), value)
+        facts[name.strip()] = value
+    return facts
+
+
+def _contenox(options: Options) -> Path | None:
+    if options.raw:
+        return None
+    if found := shutil.which(options.contenox or "contenox"):
+        return Path(found).absolute()
+    if options.contenox:
+        raise ConfigError(f"--contenox: {options.contenox} is not a program that can be run")
+    if options.demo and not options.chain:
+        return None
+    raise CannotMeasure(
+        "contenox is not on PATH. Pass --contenox PATH, or --raw to measure the backend directly, "
+        "which gives only a provisional record"
+    )

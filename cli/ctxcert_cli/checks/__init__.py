@@ -1,0 +1,1 @@
+"""Checking that a host is ready to run an agent."""

@@ -1,0 +1,74 @@
+"""`ctxcert certify`: its options, and its exit status."""
+
+import gc
+import sys
+from pathlib import Path
+
+import click
+
+from ctxcert_cli.commands.options import TOKEN_LIST, TOKENS, default_state_dir, suggesting
+from ctxcert_cli.commands.report import OUTPUT_FILE
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+# For completion, which cannot wait for the modules that define them.
+BACKEND_NAMES = ("modeld", "llama-server", "ollama", "vllm", "openai")
+PROFILE_NAMES = ("interactive", "agentic", "background")
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  ctxcert certify --demo --report report.html
+  ctxcert certify --url http://127.0.0.1:8080 --profile interactive --require 16k
+
+Exit status: 0 a tier passed, 1 none did, 2 wrong usage or config, 3 could not measure."""
+)
+@click.option("--demo", is_flag=True, help="Download a small model and certify it on a built-in engine.")
+@click.option("--url", metavar="URL", help="The backend's address, or modeld's lease. By default the usual are tried.")
+@click.option(
+    "--backend",
+    metavar="KIND",
+    shell_complete=suggesting(*BACKEND_NAMES),
+    help="modeld, llama-server, ollama, vllm or openai. [default: detected]",
+)
+@click.option("--model", metavar="NAME", help="The model, when the backend has several.")
+@click.option("--contenox", type=click.Path(readable=False), help="The contenox program. [default: the one on PATH]")
+@click.option("--raw", is_flag=True, help="Leave contenox out. The record can then only be provisional.")
+@click.option("--api-key-env", metavar="NAME", help="The environment variable that holds the backend's API key.")
+@click.option("--api-key-file", type=FILE, help="The file that holds the backend's API key.")
+@click.option("--chain", type=FILE, help="Your own contenox chain, instead of the built-in one.")
+@click.option(
+    "--context-dir",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Your own code as the stable context, instead of generated code.",
+)
+@click.option("--policy", type=FILE, help="A TOML file of profiles.")
+@click.option(
+    "--profile",
+    metavar="NAME",
+    shell_complete=suggesting(*PROFILE_NAMES),
+    help="interactive, agentic (the default), background, or the policy's.",
+)
+@click.option("--tiers", type=TOKEN_LIST, help="The ladder, such as 4k,8k,16k, instead of the profile's.")
+@click.option("--level", type=click.Choice(["quick", "full"]), help="quick only screens. [default: full]")
+@click.option("--require", type=TOKENS, help="Exit with 0 only if at least this tier passed.")
+@click.option("--fact", "facts", multiple=True, metavar="NAME=VALUE", help="Declare a fact that cannot be read.")
+@click.option("--catalogue", type=FILE, help="A TOML file that adds to or corrects the device catalogue.")
+@click.option("--fresh", is_flag=True, help="Measure everything again, ignoring stored samples.")
+@click.option(
+    "--state-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=default_state_dir,
+    help="Where samples and records are kept. [default: ~/.local/state/ctxcert]",
+)
+@click.option("--report", type=OUTPUT_FILE, help="Also write a report with charts: FILE.html, or .md, .csv or .json.")
+@click.option("--json", "as_json", is_flag=True, help="Print the record as JSON, and nothing else, on stdout.")
+def certify(**options: object) -> None:
+    """Measure one model on this machine, and say how much context it really serves."""
+    gc.set_threshold(50_000)  # the imports below make many objects, and no garbage
+
+    from ctxcert_cli.certify.local import certify_here
+    from ctxcert_cli.certify.request import Options
+
+    gc.freeze()
+    sys.exit(certify_here(Options(**options)))  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""Answers to readers. The aggregator and the agents serve them by the same rules."""

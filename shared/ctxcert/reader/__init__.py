@@ -1,0 +1,1 @@
+"""The Python client, for programs that read certificates."""

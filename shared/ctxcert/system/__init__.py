@@ -1,0 +1,1 @@
+"""Running as a service, and keeping state on disk."""

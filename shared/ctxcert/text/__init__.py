@@ -1,0 +1,1 @@
+"""Reading and writing text that people type and read."""

@@ -1,0 +1,36 @@
+import json
+import os
+import subprocess
+import sys
+
+from click.testing import CliRunner
+
+from ctxcert_cli.commands.hardware import hardware
+from tests.support import recorded_devices as r
+from tests.support.machine import MISMATCH
+
+
+def test_json_in_a_fresh_process_that_finds_the_library_by_itself(machine, stub_library):
+    machine.nvidia(r.H100)
+    command = [sys.executable, "-c", "from ctxcert_cli.hardware import hardware; hardware()", "--json"]
+
+    output = subprocess.check_output(command, env=os.environ | {"LD_LIBRARY_PATH": str(stub_library.parent)})
+
+    gpu, *_, processor = json.loads(output)["devices"]
+    assert gpu["hardware_class"] == "HBM datacenter accelerator"
+    assert gpu["facts"]["memory_bandwidth_gb_s"] == {"number": 3352.3, "source": "FACT_SOURCE_DERIVED"}
+    assert 0 < processor["facts"]["memory_bandwidth_gb_s"]["number"] < 5000  # really measured
+
+
+def test_the_table_names_sources_and_unknowns(machine):
+    machine.nvidia(r.card("NVIDIA GeForce RTX 4090", 49140, 10501, 384))
+
+    lines = [" ".join(line.split()) for line in CliRunner().invoke(hardware).output.splitlines()]
+
+    assert {"memory 48.0 GiB driver", "memory type unknown", "bandwidth 1008.1 GB/s derived"} <= set(lines)
+
+
+def test_a_broken_driver_is_reported(machine):
+    machine.nvml(0, Init=MISMATCH)
+
+    assert "NVIDIA hardware is unreadable" in CliRunner().invoke(hardware).output

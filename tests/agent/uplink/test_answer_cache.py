@@ -1,0 +1,176 @@
+"""What an agent serves on its socket, from what it was told and what it sees."""
+
+import asyncio
+import contextlib
+from datetime import timedelta
+
+import grpc
+import pytest
+
+from ctxcert.errors import ConfigError
+from ctxcert.rpc.network import REMOVED
+from ctxcert.v1 import answer_pb2 as pb
+from ctxcert.v1.agent_service_pb2 import BackendReport, CellReport
+from ctxcert.v1.certificate_pb2 import STATUS_REVOKED
+from ctxcert.v1.certificate_service_pb2 import Ended, PickRequest, Query, Update, WatchRequest
+from ctxcert.v1.certificate_service_pb2_grpc import CertificateServiceStub
+from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP, ERROR_KIND_UNREACHABLE, Error
+from ctxcert_agent.uplink import answer_cache, answer_socket
+from tests.support.signed_records import answer, public, record
+
+GET = Query(model_digest="00")
+AWAY = [BackendReport(name="url", problems=[Error(kind=ERROR_KIND_UNREACHABLE)])]
+
+
+def seeing(*records):
+    return [BackendReport(name="url", cells=[CellReport(cell=each.cell) for each in records])]
+
+
+def telling(*answers, cursor=1, ended=()):
+    return Update(node="a", answers=answers, cursor=cursor, ended=ended, keys=[public()])
+
+
+@pytest.fixture
+async def start(folder):
+    """Each call is a restart of the agent."""
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def restart(node="a"):
+            await stack.aclose()
+            held = answer_cache.Certificates(node, folder, folder / "keys.pem")
+            await stack.enter_async_context(answer_socket.serving(held, folder / "s", configured=True))
+            options = [("grpc.use_local_subchannel_pool", 1)]
+            channel = await stack.enter_async_context(grpc.aio.insecure_channel(f"unix:{folder}/s", options))
+            return held, CertificateServiceStub(channel)
+
+        yield restart
+
+
+@pytest.fixture
+async def running(start):
+    held, stub = await start()
+    held.see(seeing(record()))
+    held.take(telling(answer(record())))
+    return held, stub
+
+
+async def test_it_answers_after_a_restart_with_the_backend_away_but_not_before_it_has_looked(running, start):
+    held, stub = await start()
+    with pytest.raises(grpc.aio.AioRpcError, match="Deadline"):
+        await stub.Get(GET, timeout=0.1)
+
+    held.see(AWAY)
+
+    assert (await stub.Get(GET)).certified_context == 8192
+
+
+@pytest.mark.parametrize(("change", "offered"), [({"slots": 4}, 0), ({"driver_version": "2"}, 8192)])
+async def test_a_change_that_the_aggregator_has_not_heard_of_outlasts_a_restart(running, start, change, offered):
+    running[0].see(seeing(record(**change)))
+    before = await running[1].Get(GET)
+    held, stub = await start()
+    held.see(AWAY)
+
+    for got in (before, await stub.Get(GET)):
+        assert (got.state, got.certified_context, got.provisional_context) == (pb.STATE_STALE, 0, offered)
+        assert next(iter(change)) in got.reason
+
+
+async def test_a_backend_that_cannot_be_read_is_no_outage(running):
+    held, stub = running
+
+    held.see([BackendReport(name="url", problems=[Error(kind=ERROR_KIND_SETUP)])])
+
+    assert (await stub.Get(GET)).state == pb.STATE_STALE
+
+
+async def test_a_twin_that_cannot_be_read_does_not_get_the_others_claim(running):
+    held, stub = running
+    twin = record(2, tiers=1, slots=4)
+    held.take(telling(answer(record()), answer(twin)))
+
+    for report in (
+        BackendReport(name="other", cells=[CellReport(cell=twin.cell)]),
+        BackendReport(name="other", problems=[Error(kind=ERROR_KIND_SETUP, message="a wrong key")]),
+        BackendReport(name="other", problems=[Error(kind=ERROR_KIND_UNREACHABLE)]),
+    ):
+        held.see([*seeing(record()), report])
+        assert (await stub.Get(GET)).state == pb.STATE_AMBIGUOUS
+        own = await stub.Get(Query(model_digest="00", facts={"slots": "4"}))
+        assert own.state == (pb.STATE_STALE if report.problems else pb.STATE_CERTIFIED)
+
+
+async def test_a_twin_that_the_aggregator_has_not_heard_of_does_not_get_the_others_claim(running):
+    held, stub = running
+
+    held.see([*seeing(record()), BackendReport(name="other", cells=[CellReport(cell=record(slots=4).cell)])])
+
+    assert (await stub.Get(GET)).state == pb.STATE_AMBIGUOUS
+    assert (await stub.Get(Query(model_digest="00", facts={"slots": "4"}))).state == pb.STATE_NEVER_MEASURED
+
+
+@pytest.mark.parametrize(("refusal", "state"), [(f"a {REMOVED}", pb.STATE_REVOKED), ("replaced", pb.STATE_STALE)])
+async def test_a_node_that_the_aggregator_refuses_serves_nothing_as_valid(running, start, refusal, state):
+    running[0].disown(refusal)
+    held, stub = await start()
+    held.see(seeing(record()))
+
+    assert ((await stub.Get(GET)).state, held.cursor) == (state, 0)
+
+
+@pytest.mark.parametrize("trouble", ["a changed byte", "another node's", "a full disk"])
+async def test_a_cache_that_cannot_be_believed_is_not_served(running, start, folder, monkeypatch, trouble):
+    path = folder / answer_cache.TOLD_FILE
+    if trouble == "a changed byte":
+        path.write_bytes(path.read_bytes().replace(b"agentic", b"agentiC", 1))
+    elif trouble == "a full disk":
+        monkeypatch.setattr("os.fsync", lambda _: (_ for _ in ()).throw(OSError(28, "No space left on device")))
+        running[0].take(telling(answer(record(), status=STATUS_REVOKED)))
+        assert (await running[1].Get(GET)).state == pb.STATE_REVOKED
+    held, stub = await start("b" if trouble == "another node's" else "a")
+    held.see(seeing(record()))
+
+    with pytest.raises(grpc.aio.AioRpcError, match="not yet heard from the aggregator"):
+        await stub.Get(GET)
+
+
+async def test_a_watch_tells_of_a_revocation_in_its_break_and_of_expiry(running, start):
+    cursor = (await running[1].Watch(WatchRequest()).read()).cursor
+    running[0].take(telling(cursor=2, ended=[Ended(sequence=1, status=STATUS_REVOKED, cursor=2)]))
+    running[0].take(telling(answer(record(2, lasts=timedelta(seconds=0.5))), cursor=3))
+    held, stub = await start()
+    held.see(seeing(record()))
+
+    await stub.Get(GET)
+    stream = stub.Watch(WatchRequest(cursor=cursor))
+
+    update = await stream.read()
+    assert ([each.sequence for each in update.ended], update.cursor) == ([1], 3)
+    async with asyncio.timeout(30):
+        while update.answers[0].state != pb.STATE_EXPIRED:
+            update = await stream.read()
+            assert not update.ended
+    assert (await stub.Get(GET)).state == pb.STATE_EXPIRED
+
+
+async def test_the_picker_gets_the_largest_context_first_then_the_fastest_and_what_only_fits_apart(running):
+    held, stub = running
+    fast, slow, small, new = (record(n, model_name=name) for n, name in enumerate(["z", "a", "small", "new"], 1))
+    fast.tiers[1].warm.turn_ms.p95, small.certified_context, small.fits_context = 100, 4096, 8192
+    held.see(seeing(fast, slow, small, new))
+    held.take(telling(*map(answer, (slow, small, fast))))
+
+    for needed, groups in ((8192, [["z", "a"], ["small"], ["new"]]), (0, [["z", "a", "small"], [], ["new"]])):
+        picked = await stub.Pick(PickRequest(min_context=needed))
+        assert [[each.model for each in group] for group in (picked.serving, picked.fitting, picked.others)] == groups
+
+
+async def test_any_user_may_ask_and_no_second_agent_takes_the_socket(running, folder):
+    assert [(folder / name).stat().st_mode & 0o777 for name in ("s", "keys.pem")] == [0o666, 0o644]
+    (folder / "notes").write_text("mine")
+
+    for name, words in (("s", "another program"), ("none/s", "No such file"), ("notes", "in use"), ("s" * 99, "long")):
+        with pytest.raises(ConfigError, match=words):
+            async with answer_socket.serving(running[0], folder / name, configured=True):
+                pass
+    assert ((await running[1].Get(GET)).sequence, (folder / "notes").read_text()) == (1, "mine")

@@ -1,0 +1,159 @@
+"""The report and the dashboard in headless Chromium."""
+
+import re
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from ctxcert_aggregator.report import formats
+from ctxcert_aggregator.report.comparison import Comparison
+from ctxcert_aggregator.report.text import printable
+from tests.support.dashboard import Dashboard, large_fleet
+from tests.support.simulated_records import HOSTILE, finding, hostile_record, record
+from tests.support.tools import need
+
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = need("chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+
+
+@pytest.fixture
+def page(browser):
+    """It fails the test if the page logs an error, as a blocked style does, or asks for anything but itself."""
+    page, trouble = browser.new_page(viewport={"width": 1200, "height": 800}), []
+    page.on("console", lambda message: trouble.append(message.text))
+    page.on("pageerror", trouble.append)
+    page.on("request", lambda request: request.is_navigation_request() or trouble.append(request.url))
+    yield page
+    page.close()
+    assert trouble == []
+
+
+def show(page, path, html):
+    path.write_text(html)
+    page.goto(path.as_uri())
+
+
+def test_the_report_works_offline_and_its_curve_crosses_the_budget_where_the_verdict_says(page, tmp_path):
+    page.context.set_offline(True)
+    show(page, tmp_path / "r.html", formats.as_html(finding()))
+    chart = page.get_by_role("img", name="Cold first output by tier")
+    budget = chart.locator(".limit").bounding_box()["y"]
+
+    assert page.locator("h1").inner_text() == "Certified for 16k tokens of context, not 32k."
+    assert [mark.bounding_box()["y"] < budget for mark in chart.locator(".mark").all()] == [False, False, False, True]
+    assert page.locator("svg[role=img]").count() == 1 + 6 + 4 + 1
+    assert page.locator("#gates tbody th").all_inner_texts()[:3] == ["32k", "32k", "128k"]
+
+    clipped = """[...document.querySelectorAll("svg[role=img] text")].filter(text => {
+        const inner = text.getBoundingClientRect(), outer = text.ownerSVGElement.getBoundingClientRect();
+        return inner.left < outer.left - 1 || inner.right > outer.right + 1 || inner.top < outer.top - 1;
+    }).map(text => text.textContent)"""
+    assert page.evaluate(clipped) == []
+
+    page.set_viewport_size({"width": 375, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 375
+
+    def paper(**media):
+        page.emulate_media(**media)
+        return page.evaluate("getComputedStyle(document.body).backgroundColor")
+
+    assert paper(color_scheme="dark") != paper(media="print") == "rgb(255, 255, 255)"
+
+
+def test_a_page_that_outlives_its_record_stops_calling_it_certified(page, tmp_path, troubled):
+    page.clock.install(time=datetime.now(UTC) + timedelta(days=31))
+    both = formats.comparison_as_html(Comparison(finding(record(age_days=5)), finding()))
+
+    for html in (formats.as_html(finding()), both):
+        show(page, tmp_path / "r.html", html)
+        assert "Not certified: this record is expired." in page.locator("header").inner_text()
+        assert not re.search(r"Certified\W+(for )?\d|\(certified\)", page.locator("main").inner_text())
+
+    page.clock.set_system_time(datetime.now(UTC))
+    page.goto(f"{troubled.url}?node=healthy")
+    assert page.locator(".entry").inner_text() == "16k certified, fits\xa064k"
+    assert page.get_by_role("status").count() == 0
+    page.clock.set_system_time(datetime.now(UTC) + timedelta(days=31))
+    page.clock.run_for(60_000)
+    assert page.locator(".entry").inner_text() == "expired"
+    assert "what it shows may have ended since" in page.get_by_role("status").inner_text()
+
+
+def test_hostile_text_stays_text_on_every_page(page, tmp_path, troubled):
+    def check():
+        assert printable(HOSTILE)[:80] in page.locator("main").text_content()
+        assert page.evaluate("[window.hit, document.scripts.length, document.images.length]") == [None, 1, 0]
+
+    hostile = finding(hostile_record())
+    for html in (formats.as_html(hostile), formats.comparison_as_html(Comparison(finding(), hostile))):
+        show(page, tmp_path / "r.html", html)
+        check()
+    page.goto(troubled.url)
+    check()
+    page.get_by_role("row", name="hostile").get_by_role("link", name="stale").click()
+    check()
+    page.goto(troubled.url)
+    page.get_by_label("Label").fill(printable(HOSTILE))
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
+    assert page.get_by_label("Label").input_value() == printable(HOSTILE)
+
+
+def test_the_words_alone_tell_each_cells_state(page, troubled):
+    page.goto(troubled.url)
+    rows = [" ".join(text.split()) for text in page.locator(".matrix tbody tr").all_inner_texts()]
+    said = {row.split()[0]: row for row in rows}
+
+    assert re.search(r"8k certified, fits 64k Downgraded from 16k Outlier: time per token", said["downgraded"])
+    assert re.search(r"Expiring .* Queued \(renewal\): the node is not connected", said["expiring"])
+    assert "16k provisional" in said["provisional"]
+    assert "not measured Running (new)" in said["running"]
+    assert "Silent: The agent last reported" in said["silent"]
+    assert not re.search(r"\dk|certified", said["stale"] + said["expired"])
+
+
+def test_a_thousand_nodes_by_keyboard(page, tmp_path):
+    def tab_to(text):
+        for _ in range(30):
+            page.keyboard.press("Tab")
+            if page.evaluate("text => (document.activeElement.name || document.activeElement.text) == text", text):
+                assert page.evaluate("getComputedStyle(document.activeElement).outlineStyle") == "solid"
+                return
+        pytest.fail(f"{text!r} is over 30 tabs away")
+
+    def enter():
+        with page.expect_navigation():
+            page.keyboard.press("Enter")
+
+    def names():
+        return [text.split()[0] for text in page.locator(".matrix tbody th").all_inner_texts()]
+
+    with Dashboard(tmp_path, large_fleet) as dashboard:
+        page.goto(dashboard.url)
+        assert names() == [f"gpu-{number}" for number in range(1, 51)]
+        assert page.get_by_role("link", name="999 certified").is_visible()
+
+        tab_to("Last")
+        enter()
+        assert (names()[-1], page.get_by_text("Nodes 951 to 1,000 of 1,000").count()) == ("gpu-1000", 2)
+        page.locator(".entry a").last.scroll_into_view_if_needed()
+        assert 0 <= page.get_by_role("columnheader", name="coder-8b").bounding_box()["y"] < 800
+
+        tab_to("1 provisional")
+        enter()
+        assert names() == ["gpu-777"]
+
+        tab_to("Skip to the content")
+        page.keyboard.press("Enter")
+        tab_to("16k provisional")
+        enter()
+        assert page.locator("h1").inner_text() == "Not certified: provisionally 16k tokens of context, not 32k."
+        assert page.get_by_role("img", name="Cold first output by tier").is_visible()
+        assert page.get_by_role("region", name="History").get_by_text("777 (shown)").is_visible()

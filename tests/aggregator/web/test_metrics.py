@@ -1,0 +1,77 @@
+"""The metrics, and the alert rules that rest on them."""
+
+import re
+import subprocess
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from ctxcert_aggregator.web import metrics
+from tests.support.dashboard import Dashboard, add_cell, add_node
+from tests.support.simulated_records import record
+from tests.support.tools import need
+
+HERE = Path(__file__).parent
+RULES = HERE.parents[1] / "deploy" / "alerts.yml"
+
+
+def scrape(dashboard):
+    return [
+        sample for family in text_string_to_metric_families(dashboard.get("/metrics").text) for sample in family.samples
+    ]
+
+
+def by_node(samples, name):
+    return {
+        s.labels["node"]: s.value
+        for s in samples
+        if s.name == f"ctxcert_{name}" and s.value and s.labels["node"] != "hostile"
+    }
+
+
+def test_the_values(troubled):
+    samples = scrape(troubled)
+
+    assert by_node(samples, "certified_context_tokens") == {"healthy": 16384, "expiring": 16384, "downgraded": 8192}
+    assert by_node(samples, "provisional_context_tokens") == {"provisional": 16384}
+    assert by_node(samples, "certificate_downgraded") == {"downgraded": 1}
+    assert by_node(samples, "agent_unacknowledged_samples") == {"silent": 40}
+    assert {"expired", "stale"} & by_node(samples, "certificate_expiry_timestamp_seconds").keys() == {"expired"}
+    assert {"node": "silent", "flag": "silent"} in [s.labels for s in samples if s.name == "ctxcert_node_flag"]
+    assert all(value.isprintable() and len(value) <= 128 for s in samples for value in s.labels.values())
+
+
+def test_one_node_cannot_make_series_without_end(tmp_path):
+    def fill(sql):
+        add_node(sql, "gpu-1")
+        for number in range(50):
+            add_cell(sql, record(model=f"{number}-{'x' * 999}"))
+
+    with Dashboard(tmp_path, fill) as dashboard:
+        samples = scrape(dashboard)
+
+    assert len({s.labels["model"] for s in samples if "model" in s.labels}) == metrics.MOST_MODELS
+    assert [s.value for s in samples if s.name == "ctxcert_models_omitted"] == [50 - metrics.MOST_MODELS]
+    assert sum(s.value for s in samples if s.name == "ctxcert_cells") == 50
+
+
+def test_every_metric_label_and_flag_that_the_rules_name_exists(troubled):
+    labels = {sample.name: set(sample.labels) for sample in scrape(troubled)}
+    flags = (HERE.parents[1] / "aggregator/ctxcert_aggregator/schedule/flags.py").read_text()
+    rules = RULES.read_text().split("- alert:")[1:]
+
+    assert len(rules) == 6
+    for rule in rules:
+        [name] = set(re.findall(r"ctxcert_\w+", rule))
+        assert set(re.findall(r"\$labels\.(\w+)", rule) + re.findall(r'(\w+)="', rule)) <= labels[name]
+        assert all(f'yield "{code}"' in flags for code in re.findall(r'flag="(\w+)"', rule))
+
+
+def test_promtool_accepts_the_metrics_and_the_rules_fire_when_they_should(troubled):
+    for arguments, text in (
+        (["check", "metrics"], troubled.get("/metrics").text),
+        (["check", "rules", RULES], ""),
+        (["test", "rules", HERE / "alert_cases.yml"], ""),
+    ):
+        done = subprocess.run([need("promtool"), *arguments], input=text, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr

@@ -1,0 +1,56 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from ctxcert.errors import ConfigError
+from ctxcert_cli.commands.fit import fit
+from tests.support.models import LLAMA, metadata, write_gguf
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write_gguf(tmp_path / "m.gguf", LLAMA | {"llama.context_length": 65536}, [("output.weight", 5 * 2**30)])
+
+
+def run(*arguments):
+    return CliRunner().invoke(fit, list(map(str, arguments)), catch_exceptions=False).output
+
+
+def fits(*arguments):
+    return [tier["fits"] for tier in json.loads(run(*arguments, "--json"))["tiers"]]
+
+
+def test_the_table(model):
+    lines = [" ".join(line.split()) for line in run(model, "--device", "RTX 3060 12GB").splitlines()]
+
+    assert "32k 4.0 GiB 9.2 GiB yes 37.2 tok/s" in lines
+    assert "128k 16.0 GiB 21.2 GiB no 16.0 tok/s longer than the model was trained for" in lines
+    assert lines[-1].startswith("Fitting is not certification")
+
+
+def test_more_devices_or_a_smaller_cache_fit_more(model):
+    card = (model, "--device", "RTX 3060 12GB", "--tiers", "128k,32k,64k")
+
+    assert fits(*card) == [True, False, False]
+    assert fits(*card, "--kv-precision", "Q8_0") == [True, True, False]
+    assert fits(*card, "--count", 2) == [True, True, True]
+
+
+def test_a_model_larger_than_this_host_does_not_fit(tmp_path):
+    huge = write_gguf(tmp_path / "m.gguf", LLAMA, [("output.weight", 8 * 2**40)])
+
+    assert fits(huge, "--device", "cpu", "--tiers", "4k") == [False]
+
+
+def test_an_unknown_architecture_is_labelled_a_guess(tmp_path):
+    novel = write_gguf(tmp_path / "m.gguf", metadata("novel", 32, 32, 8, 4096))
+
+    assert fits(novel, "--device", "RTX 3060 12GB", "--tiers", "4k,128k") == [True, None]
+    assert "a guess" in run(novel, "--device", "4090")
+
+
+@pytest.mark.parametrize("options", [["--tiers", "0"], ["--tiers", "4k,"], ["--device", "cpu", "--count", "2"]])
+def test_wrong_options_are_refused(model, options):
+    with pytest.raises(ConfigError, match="--"):
+        run(model, *options)
