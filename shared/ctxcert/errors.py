@@ -2,7 +2,14 @@
 
 
 class ExpectedError(Exception):
+    """Its text is the problem, followed by the fix if one is given. Both can also be read separately."""
+
     exit_status = 3
+
+    def __init__(self, problem: str, fix: str = "") -> None:
+        super().__init__(f"{problem}; {fix}" if fix else problem)
+        self.problem = problem
+        self.fix = fix
 
 
 class ConfigError(ExpectedError):

@@ -13,7 +13,8 @@ from google.protobuf.message import Message
 from ctxcert.answers import choose
 from ctxcert.answers.servicer import Context
 from ctxcert.facts import changed_facts, offering, only_versions_differ, text_of
-from ctxcert.rpc.network import OUTAGES, REMOVED, problems_of
+from ctxcert.rpc.network import OUTAGES, problems_of
+from ctxcert.rpc.refusals import REMOVED
 from ctxcert.system.state import write_durably
 from ctxcert.trust import signing
 from ctxcert.v1.agent_service_pb2 import BackendReport, CellReport, Inventory

@@ -12,7 +12,7 @@ import tenacity
 
 from ctxcert import __version__
 from ctxcert.errors import CannotMeasure
-from ctxcert.rpc.network import REMOVED
+from ctxcert.rpc.refusals import REMOVED
 from ctxcert.v1.agent_service_pb2 import Ack, AgentMessage, AggregatorMessage, Hello, Inventory, Lease
 from ctxcert.v1.agent_service_pb2_grpc import AgentServiceStub
 from ctxcert.v1.certificate_service_pb2 import WatchRequest

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from google.protobuf.message import Message
 
@@ -41,14 +42,25 @@ def problem_with_inventory(inventory: Inventory) -> str | None:
     return None
 
 
-def nonsense_in(message: Message) -> str | None:
+@dataclass(frozen=True)
+class Nonsense:
+    """A value that no sound message holds."""
+
+    what: str
+    fix: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.what}; {self.fix}" if self.fix else self.what
+
+
+def nonsense_in(message: Message) -> Nonsense | None:
     """NaN is greater than no budget, so it would pass them all."""
     for field, held in message.ListFields():
         for value in held.values() if isinstance(held, Mapping) else held if field.is_repeated else [held]:
             if isinstance(value, float) and not 0 <= value < math.inf:
-                return f"a negative or non-finite {field.name}"
+                return Nonsense(f"a negative or non-finite {field.name}")
             if field.enum_type and value not in field.enum_type.values_by_number:
-                return f"an unknown {field.name}; upgrade the aggregator before its agents"
+                return Nonsense(f"an unknown {field.name}", "upgrade the aggregator before its agents")
             if isinstance(value, Message) and (problem := nonsense_in(value)):
                 return problem
     return None

@@ -5,7 +5,8 @@ import secrets
 from collections import Counter, defaultdict
 from datetime import UTC, datetime, timedelta
 
-from ctxcert.rpc.network import REMOVED, checked_name, join_address
+from ctxcert.rpc.network import checked_name, join_address
+from ctxcert.rpc.refusals import REMOVED
 from ctxcert.trust.joining import JoinString
 from ctxcert.v1 import admin_service_pb2 as pb
 from ctxcert.v1.admin_service_pb2_grpc import AdminServiceServicer

@@ -6,7 +6,8 @@ from datetime import datetime
 from typing import Any
 
 from ctxcert.messages import label
-from ctxcert.rpc.network import REMOVED, checked_name
+from ctxcert.rpc.network import checked_name
+from ctxcert.rpc.refusals import REMOVED
 from ctxcert.text.times import format_moment, stamp
 from ctxcert.v1.admin_service_pb2 import NODE_STATE_ACTIVE, NODE_STATE_PAUSED, NODE_STATE_REMOVED, NodeState, Token
 from ctxcert.v1.agent_service_pb2 import Hello

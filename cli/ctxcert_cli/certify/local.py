@@ -131,5 +131,5 @@ async def _follow(address: str, request: CertifyRequest, on_progress: Callable[[
                 if progress.HasField("record"):
                     return progress.record
     except grpc.aio.AioRpcError as error:
-        raise CannotMeasure(error.details()) from None
+        raise CannotMeasure(error.details() or "") from None
     return None

@@ -125,7 +125,7 @@ def from_file(name: str) -> RecordView:
     if not (record.tiers and record.profile.tiers and record.HasField("expires_at")):
         raise ConfigError(f"{title} holds no record; {wanted}")
     if problem := nonsense_in(record):
-        raise ConfigError(f"{title} has {problem.partition(';')[0]}; it was edited, or written by a newer ctxcert")
+        raise ConfigError(f"{title} has {problem.what}; it was edited, or written by a newer ctxcert")
     if record.certified_context and (record.reservations or record.provisional_context):
         raise ConfigError(f"{title} calls a provisional figure certified, so ctxcert did not write it")
     # A status with a name unknown here is dropped in parsing, and leaves the record unchecked.

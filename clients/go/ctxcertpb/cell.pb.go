@@ -147,6 +147,97 @@ func (x *Capacity) GetUsableBytes() float64 {
 	return 0
 }
 
+// How a backend behaves, as far as a verdict depends on it.
+type BackendTraits struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// It loads a model when a request asks for it, so an empty device between runs is no fallback.
+	LoadsOnDemand bool `protobuf:"varint,1,opt,name=loads_on_demand,json=loadsOnDemand,proto3" json:"loads_on_demand,omitempty"`
+	// Each caller asks for a window of its own, so the window that is open now may be another user's.
+	CallerChoosesWindow bool `protobuf:"varint,2,opt,name=caller_chooses_window,json=callerChoosesWindow,proto3" json:"caller_chooses_window,omitempty"`
+	// Each slot has a KV cache of its own. Otherwise the slots share one.
+	KvPerSlot bool `protobuf:"varint,3,opt,name=kv_per_slot,json=kvPerSlot,proto3" json:"kv_per_slot,omitempty"`
+	// Its settings keep some weights or the KV cache in host memory, so device memory alone rules no tier out.
+	PartOnHost bool `protobuf:"varint,4,opt,name=part_on_host,json=partOnHost,proto3" json:"part_on_host,omitempty"`
+	// Several devices hold different layers and take turns, so their bandwidths do not add up.
+	SplitsLayers bool `protobuf:"varint,5,opt,name=splits_layers,json=splitsLayers,proto3" json:"splits_layers,omitempty"`
+	// How to get a wider window, as advice such as "raise --max-model-len". Empty when it is not known.
+	HowToWiden    string `protobuf:"bytes,6,opt,name=how_to_widen,json=howToWiden,proto3" json:"how_to_widen,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BackendTraits) Reset() {
+	*x = BackendTraits{}
+	mi := &file_ctxcert_v1_cell_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BackendTraits) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BackendTraits) ProtoMessage() {}
+
+func (x *BackendTraits) ProtoReflect() protoreflect.Message {
+	mi := &file_ctxcert_v1_cell_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BackendTraits.ProtoReflect.Descriptor instead.
+func (*BackendTraits) Descriptor() ([]byte, []int) {
+	return file_ctxcert_v1_cell_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *BackendTraits) GetLoadsOnDemand() bool {
+	if x != nil {
+		return x.LoadsOnDemand
+	}
+	return false
+}
+
+func (x *BackendTraits) GetCallerChoosesWindow() bool {
+	if x != nil {
+		return x.CallerChoosesWindow
+	}
+	return false
+}
+
+func (x *BackendTraits) GetKvPerSlot() bool {
+	if x != nil {
+		return x.KvPerSlot
+	}
+	return false
+}
+
+func (x *BackendTraits) GetPartOnHost() bool {
+	if x != nil {
+		return x.PartOnHost
+	}
+	return false
+}
+
+func (x *BackendTraits) GetSplitsLayers() bool {
+	if x != nil {
+		return x.SplitsLayers
+	}
+	return false
+}
+
+func (x *BackendTraits) GetHowToWiden() string {
+	if x != nil {
+		return x.HowToWiden
+	}
+	return ""
+}
+
 // Hardware, backend and model together, with the settings that change speed or answers.
 type Cell struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -167,14 +258,16 @@ type Cell struct {
 	// Changes whenever the backend restarts, where that can be seen. Samples are not reused across a change.
 	BackendInstance string `protobuf:"bytes,8,opt,name=backend_instance,json=backendInstance,proto3" json:"backend_instance,omitempty"`
 	// What the operator should know about how the facts were read, one sentence each.
-	Notes         []string `protobuf:"bytes,9,rep,name=notes,proto3" json:"notes,omitempty"`
+	Notes []string `protobuf:"bytes,9,rep,name=notes,proto3" json:"notes,omitempty"`
+	// How the backend behaves. It is no part of the id, and is absent in a cell from release 0.2.0 or earlier.
+	Traits        *BackendTraits `protobuf:"bytes,10,opt,name=traits,proto3" json:"traits,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Cell) Reset() {
 	*x = Cell{}
-	mi := &file_ctxcert_v1_cell_proto_msgTypes[1]
+	mi := &file_ctxcert_v1_cell_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -186,7 +279,7 @@ func (x *Cell) String() string {
 func (*Cell) ProtoMessage() {}
 
 func (x *Cell) ProtoReflect() protoreflect.Message {
-	mi := &file_ctxcert_v1_cell_proto_msgTypes[1]
+	mi := &file_ctxcert_v1_cell_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -199,7 +292,7 @@ func (x *Cell) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Cell.ProtoReflect.Descriptor instead.
 func (*Cell) Descriptor() ([]byte, []int) {
-	return file_ctxcert_v1_cell_proto_rawDescGZIP(), []int{1}
+	return file_ctxcert_v1_cell_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Cell) GetId() string {
@@ -265,6 +358,13 @@ func (x *Cell) GetNotes() []string {
 	return nil
 }
 
+func (x *Cell) GetTraits() *BackendTraits {
+	if x != nil {
+		return x.Traits
+	}
+	return nil
+}
+
 var File_ctxcert_v1_cell_proto protoreflect.FileDescriptor
 
 const file_ctxcert_v1_cell_proto_rawDesc = "" +
@@ -279,7 +379,16 @@ const file_ctxcert_v1_cell_proto_rawDesc = "" +
 	"\x0e_weights_bytesB\x15\n" +
 	"\x13_kv_bytes_per_tokenB\x11\n" +
 	"\x0f_overhead_bytesB\x0f\n" +
-	"\r_usable_bytes\"\xc5\x03\n" +
+	"\r_usable_bytes\"\xf4\x01\n" +
+	"\rBackendTraits\x12&\n" +
+	"\x0floads_on_demand\x18\x01 \x01(\bR\rloadsOnDemand\x122\n" +
+	"\x15caller_chooses_window\x18\x02 \x01(\bR\x13callerChoosesWindow\x12\x1e\n" +
+	"\vkv_per_slot\x18\x03 \x01(\bR\tkvPerSlot\x12 \n" +
+	"\fpart_on_host\x18\x04 \x01(\bR\n" +
+	"partOnHost\x12#\n" +
+	"\rsplits_layers\x18\x05 \x01(\bR\fsplitsLayers\x12 \n" +
+	"\fhow_to_widen\x18\x06 \x01(\tR\n" +
+	"howToWiden\"\xf8\x03\n" +
 	"\x04Cell\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12:\n" +
 	"\fresult_class\x18\x02 \x01(\x0e2\x17.ctxcert.v1.ResultClassR\vresultClass\x121\n" +
@@ -289,7 +398,9 @@ const file_ctxcert_v1_cell_proto_rawDesc = "" +
 	"\adevices\x18\x06 \x03(\v2\x12.ctxcert.v1.DeviceR\adevices\x12,\n" +
 	"\x05shape\x18\a \x01(\v2\x16.ctxcert.v1.ModelShapeR\x05shape\x12)\n" +
 	"\x10backend_instance\x18\b \x01(\tR\x0fbackendInstance\x12\x14\n" +
-	"\x05notes\x18\t \x03(\tR\x05notes\x1aJ\n" +
+	"\x05notes\x18\t \x03(\tR\x05notes\x121\n" +
+	"\x06traits\x18\n" +
+	" \x01(\v2\x19.ctxcert.v1.BackendTraitsR\x06traits\x1aJ\n" +
 	"\n" +
 	"FactsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12&\n" +
@@ -312,28 +423,30 @@ func file_ctxcert_v1_cell_proto_rawDescGZIP() []byte {
 }
 
 var file_ctxcert_v1_cell_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_ctxcert_v1_cell_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
+var file_ctxcert_v1_cell_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_ctxcert_v1_cell_proto_goTypes = []any{
-	(ResultClass)(0),   // 0: ctxcert.v1.ResultClass
-	(*Capacity)(nil),   // 1: ctxcert.v1.Capacity
-	(*Cell)(nil),       // 2: ctxcert.v1.Cell
-	nil,                // 3: ctxcert.v1.Cell.FactsEntry
-	(*Device)(nil),     // 4: ctxcert.v1.Device
-	(*ModelShape)(nil), // 5: ctxcert.v1.ModelShape
-	(*Fact)(nil),       // 6: ctxcert.v1.Fact
+	(ResultClass)(0),      // 0: ctxcert.v1.ResultClass
+	(*Capacity)(nil),      // 1: ctxcert.v1.Capacity
+	(*BackendTraits)(nil), // 2: ctxcert.v1.BackendTraits
+	(*Cell)(nil),          // 3: ctxcert.v1.Cell
+	nil,                   // 4: ctxcert.v1.Cell.FactsEntry
+	(*Device)(nil),        // 5: ctxcert.v1.Device
+	(*ModelShape)(nil),    // 6: ctxcert.v1.ModelShape
+	(*Fact)(nil),          // 7: ctxcert.v1.Fact
 }
 var file_ctxcert_v1_cell_proto_depIdxs = []int32{
 	0, // 0: ctxcert.v1.Cell.result_class:type_name -> ctxcert.v1.ResultClass
-	3, // 1: ctxcert.v1.Cell.facts:type_name -> ctxcert.v1.Cell.FactsEntry
+	4, // 1: ctxcert.v1.Cell.facts:type_name -> ctxcert.v1.Cell.FactsEntry
 	1, // 2: ctxcert.v1.Cell.capacity:type_name -> ctxcert.v1.Capacity
-	4, // 3: ctxcert.v1.Cell.devices:type_name -> ctxcert.v1.Device
-	5, // 4: ctxcert.v1.Cell.shape:type_name -> ctxcert.v1.ModelShape
-	6, // 5: ctxcert.v1.Cell.FactsEntry.value:type_name -> ctxcert.v1.Fact
-	6, // [6:6] is the sub-list for method output_type
-	6, // [6:6] is the sub-list for method input_type
-	6, // [6:6] is the sub-list for extension type_name
-	6, // [6:6] is the sub-list for extension extendee
-	0, // [0:6] is the sub-list for field type_name
+	5, // 3: ctxcert.v1.Cell.devices:type_name -> ctxcert.v1.Device
+	6, // 4: ctxcert.v1.Cell.shape:type_name -> ctxcert.v1.ModelShape
+	2, // 5: ctxcert.v1.Cell.traits:type_name -> ctxcert.v1.BackendTraits
+	7, // 6: ctxcert.v1.Cell.FactsEntry.value:type_name -> ctxcert.v1.Fact
+	7, // [7:7] is the sub-list for method output_type
+	7, // [7:7] is the sub-list for method input_type
+	7, // [7:7] is the sub-list for extension type_name
+	7, // [7:7] is the sub-list for extension extendee
+	0, // [0:7] is the sub-list for field type_name
 }
 
 func init() { file_ctxcert_v1_cell_proto_init() }
@@ -350,7 +463,7 @@ func file_ctxcert_v1_cell_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_ctxcert_v1_cell_proto_rawDesc), len(file_ctxcert_v1_cell_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   3,
+			NumMessages:   4,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -1111,6 +1111,8 @@ type Record struct {
 	Summary string `protobuf:"bytes,17,opt,name=summary,proto3" json:"summary,omitempty"`
 	// Present when measuring had to stop before the ladder was finished.
 	Interruption *Error `protobuf:"bytes,18,opt,name=interruption,proto3" json:"interruption,omitempty"`
+	// What stopped the next tier: the summary without its claim. Empty in a record from release 0.2.0 or earlier.
+	Obstacle string `protobuf:"bytes,19,opt,name=obstacle,proto3" json:"obstacle,omitempty"`
 	// Every tier of the ladder, ascending.
 	Tiers []*TierResult `protobuf:"bytes,20,rep,name=tiers,proto3" json:"tiers,omitempty"`
 	// The model's own score at short context.
@@ -1288,6 +1290,13 @@ func (x *Record) GetInterruption() *Error {
 		return x.Interruption
 	}
 	return nil
+}
+
+func (x *Record) GetObstacle() string {
+	if x != nil {
+		return x.Obstacle
+	}
+	return ""
 }
 
 func (x *Record) GetTiers() []*TierResult {
@@ -1514,7 +1523,7 @@ const file_ctxcert_v1_record_proto_rawDesc = "" +
 	"\n" +
 	"sample_ids\x18\x04 \x03(\tR\tsampleIds\x12?\n" +
 	"\rmeasured_from\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\fmeasuredFrom\x12A\n" +
-	"\x0emeasured_until\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\rmeasuredUntil\"\xa0\n" +
+	"\x0emeasured_until\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\rmeasuredUntil\"\xbc\n" +
 	"\n" +
 	"\x06Record\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1a\n" +
@@ -1534,7 +1543,8 @@ const file_ctxcert_v1_record_proto_rawDesc = "" +
 	"\x10screened_context\x18\x0f \x01(\rR\x0fscreenedContext\x12;\n" +
 	"\freservations\x18\x10 \x03(\v2\x17.ctxcert.v1.ReservationR\freservations\x12\x18\n" +
 	"\asummary\x18\x11 \x01(\tR\asummary\x125\n" +
-	"\finterruption\x18\x12 \x01(\v2\x11.ctxcert.v1.ErrorR\finterruption\x12,\n" +
+	"\finterruption\x18\x12 \x01(\v2\x11.ctxcert.v1.ErrorR\finterruption\x12\x1a\n" +
+	"\bobstacle\x18\x13 \x01(\tR\bobstacle\x12,\n" +
 	"\x05tiers\x18\x14 \x03(\v2\x16.ctxcert.v1.TierResultR\x05tiers\x12G\n" +
 	"\x15short_context_quality\x18\x15 \x01(\v2\x13.ctxcert.v1.QualityR\x13shortContextQuality\x125\n" +
 	"\fgrowth_slope\x18\x16 \x03(\v2\x12.ctxcert.v1.GrowthR\vgrowthSlope\x122\n" +

@@ -365,7 +365,9 @@ type Error struct {
 	// The class of cause.
 	Kind ErrorKind `protobuf:"varint,1,opt,name=kind,proto3,enum=ctxcert.v1.ErrorKind" json:"kind,omitempty"`
 	// The cause, in the failing program's words where it gave any.
-	Message       string `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
+	Message string `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
+	// In a backend's report, the one model that it is about. Agents up to 0.2.0 only open the message with its name.
+	Model         string `protobuf:"bytes,3,opt,name=model,proto3" json:"model,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -410,6 +412,13 @@ func (x *Error) GetKind() ErrorKind {
 func (x *Error) GetMessage() string {
 	if x != nil {
 		return x.Message
+	}
+	return ""
+}
+
+func (x *Error) GetModel() string {
+	if x != nil {
+		return x.Model
 	}
 	return ""
 }
@@ -589,6 +598,8 @@ type Sample struct {
 	Error *Error `protobuf:"bytes,12,opt,name=error,proto3" json:"error,omitempty"`
 	// Evidence, other than slowness, that something else used the backend or device. The judge sets the turn aside.
 	Disturbance string `protobuf:"bytes,13,opt,name=disturbance,proto3" json:"disturbance,omitempty"`
+	// The workload that the agent really ran, which has to be the run's. Absent from agents up to 0.2.0.
+	Workload *Workload `protobuf:"bytes,14,opt,name=workload,proto3" json:"workload,omitempty"`
 	// Until the caller saw output of any kind, reasoning included.
 	FirstOutputMs *float64 `protobuf:"fixed64,20,opt,name=first_output_ms,json=firstOutputMs,proto3,oneof" json:"first_output_ms,omitempty"`
 	// Until the caller saw the first token of the answer proper.
@@ -764,6 +775,13 @@ func (x *Sample) GetDisturbance() string {
 		return x.Disturbance
 	}
 	return ""
+}
+
+func (x *Sample) GetWorkload() *Workload {
+	if x != nil {
+		return x.Workload
+	}
+	return nil
 }
 
 func (x *Sample) GetFirstOutputMs() float64 {
@@ -953,10 +971,11 @@ var File_ctxcert_v1_sample_proto protoreflect.FileDescriptor
 const file_ctxcert_v1_sample_proto_rawDesc = "" +
 	"\n" +
 	"\x17ctxcert/v1/sample.proto\x12\n" +
-	"ctxcert.v1\x1a\x19ctxcert/v1/hardware.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"L\n" +
+	"ctxcert.v1\x1a\x19ctxcert/v1/hardware.proto\x1a\x17ctxcert/v1/policy.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"b\n" +
 	"\x05Error\x12)\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x15.ctxcert.v1.ErrorKindR\x04kind\x12\x18\n" +
-	"\amessage\x18\x02 \x01(\tR\amessage\"\xdc\x01\n" +
+	"\amessage\x18\x02 \x01(\tR\amessage\x12\x14\n" +
+	"\x05model\x18\x03 \x01(\tR\x05model\"\xdc\x01\n" +
 	"\x05Probe\x12)\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x15.ctxcert.v1.ProbeKindR\x04kind\x12\x1a\n" +
 	"\bdocument\x18\x02 \x01(\rR\bdocument\x12\x14\n" +
@@ -970,7 +989,7 @@ const file_ctxcert_v1_sample_proto_rawDesc = "" +
 	"\x11accelerator_share\x18\x01 \x01(\x01H\x00R\x10acceleratorShare\x88\x01\x01\x120\n" +
 	"\x11accelerator_bytes\x18\x02 \x01(\x01H\x01R\x10acceleratorBytes\x88\x01\x01B\x14\n" +
 	"\x12_accelerator_shareB\x14\n" +
-	"\x12_accelerator_bytes\"\xac\x0f\n" +
+	"\x12_accelerator_bytes\"\xde\x0f\n" +
 	"\x06Sample\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x14\n" +
 	"\x05index\x18\x02 \x01(\rR\x05index\x12\x1f\n" +
@@ -988,7 +1007,8 @@ const file_ctxcert_v1_sample_proto_rawDesc = "" +
 	" \x01(\bR\fshortContext\x12*\n" +
 	"\x06ending\x18\v \x01(\x0e2\x12.ctxcert.v1.EndingR\x06ending\x12'\n" +
 	"\x05error\x18\f \x01(\v2\x11.ctxcert.v1.ErrorR\x05error\x12 \n" +
-	"\vdisturbance\x18\r \x01(\tR\vdisturbance\x12+\n" +
+	"\vdisturbance\x18\r \x01(\tR\vdisturbance\x120\n" +
+	"\bworkload\x18\x0e \x01(\v2\x14.ctxcert.v1.WorkloadR\bworkload\x12+\n" +
 	"\x0ffirst_output_ms\x18\x14 \x01(\x01H\x00R\rfirstOutputMs\x88\x01\x01\x12+\n" +
 	"\x0ffirst_answer_ms\x18\x15 \x01(\x01H\x01R\rfirstAnswerMs\x88\x01\x01\x12\x1c\n" +
 	"\aturn_ms\x18\x16 \x01(\x01H\x02R\x06turnMs\x88\x01\x01\x122\n" +
@@ -1109,7 +1129,8 @@ var file_ctxcert_v1_sample_proto_goTypes = []any{
 	(*Placement)(nil),             // 7: ctxcert.v1.Placement
 	(*Sample)(nil),                // 8: ctxcert.v1.Sample
 	(*timestamppb.Timestamp)(nil), // 9: google.protobuf.Timestamp
-	(*DeviceReading)(nil),         // 10: ctxcert.v1.DeviceReading
+	(*Workload)(nil),              // 10: ctxcert.v1.Workload
+	(*DeviceReading)(nil),         // 11: ctxcert.v1.DeviceReading
 }
 var file_ctxcert_v1_sample_proto_depIdxs = []int32{
 	3,  // 0: ctxcert.v1.Error.kind:type_name -> ctxcert.v1.ErrorKind
@@ -1119,14 +1140,15 @@ var file_ctxcert_v1_sample_proto_depIdxs = []int32{
 	9,  // 4: ctxcert.v1.Sample.started_at:type_name -> google.protobuf.Timestamp
 	2,  // 5: ctxcert.v1.Sample.ending:type_name -> ctxcert.v1.Ending
 	5,  // 6: ctxcert.v1.Sample.error:type_name -> ctxcert.v1.Error
-	6,  // 7: ctxcert.v1.Sample.probe:type_name -> ctxcert.v1.Probe
-	7,  // 8: ctxcert.v1.Sample.placement:type_name -> ctxcert.v1.Placement
-	10, // 9: ctxcert.v1.Sample.reading:type_name -> ctxcert.v1.DeviceReading
-	10, // [10:10] is the sub-list for method output_type
-	10, // [10:10] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	10, // 7: ctxcert.v1.Sample.workload:type_name -> ctxcert.v1.Workload
+	6,  // 8: ctxcert.v1.Sample.probe:type_name -> ctxcert.v1.Probe
+	7,  // 9: ctxcert.v1.Sample.placement:type_name -> ctxcert.v1.Placement
+	11, // 10: ctxcert.v1.Sample.reading:type_name -> ctxcert.v1.DeviceReading
+	11, // [11:11] is the sub-list for method output_type
+	11, // [11:11] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_ctxcert_v1_sample_proto_init() }
@@ -1135,6 +1157,7 @@ func file_ctxcert_v1_sample_proto_init() {
 		return
 	}
 	file_ctxcert_v1_hardware_proto_init()
+	file_ctxcert_v1_policy_proto_init()
 	file_ctxcert_v1_sample_proto_msgTypes[1].OneofWrappers = []any{}
 	file_ctxcert_v1_sample_proto_msgTypes[2].OneofWrappers = []any{}
 	file_ctxcert_v1_sample_proto_msgTypes[3].OneofWrappers = []any{}

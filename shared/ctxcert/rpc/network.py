@@ -12,7 +12,6 @@ DEFAULT_PORT = 7461
 # The aggregator is known by its CA and this name, so that it can move to any address.
 SERVER_NAME = "aggregator.ctxcert.invalid"
 CLOCK_TOLERANCE_S = 60
-REMOVED = "was removed from the fleet"  # in a refusal, this tells an agent that its records are revoked
 USER_KEY = "ctxcert-user"  # metadata on the local socket: whom the audit log should name
 # A backend that is away for these reasons has not changed. After any other problem, nobody can vouch for its cells.
 OUTAGES = (sample_pb2.ERROR_KIND_UNREACHABLE, sample_pb2.ERROR_KIND_BUSY, sample_pb2.ERROR_KIND_TIMEOUT)

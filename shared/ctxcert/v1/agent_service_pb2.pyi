@@ -57,6 +57,7 @@ class Hello(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     CHECK_INTERVAL_S_FIELD_NUMBER: _builtins.int
     MACHINE_FIELD_NUMBER: _builtins.int
+    ABILITIES_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """The node's name. It must be the name in the caller's identity."""
     version: _builtins.str
@@ -77,6 +78,12 @@ class Hello(_message.Message):
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The agent's labels, from its config."""
 
+    @_builtins.property
+    def abilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What the agent can carry out: fields of a run, such as `Workload.seed`, and values, such as `TURN_KIND_COLD`.
+        It is given no run that needs more. An agent that lists nothing can do what release 0.2.0 could.
+        """
+
     def __init__(
         self,
         *,
@@ -89,10 +96,11 @@ class Hello(_message.Message):
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         check_interval_s: _builtins.float = ...,
         machine: _builtins.str = ...,
+        abilities: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_interval_s", b"check_interval_s", "generation", b"generation", "generation_nonce", b"generation_nonce", "labels", b"labels", "machine", b"machine", "node", b"node", "process", b"process", "spooled_run_id", b"spooled_run_id", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abilities", b"abilities", "check_interval_s", b"check_interval_s", "generation", b"generation", "generation_nonce", b"generation_nonce", "labels", b"labels", "machine", b"machine", "node", b"node", "process", b"process", "spooled_run_id", b"spooled_run_id", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

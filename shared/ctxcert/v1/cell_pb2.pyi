@@ -95,6 +95,48 @@ class Capacity(_message.Message):
 Global___Capacity: _TypeAlias = Capacity  # noqa: Y015
 
 @_typing.final
+class BackendTraits(_message.Message):
+    """How a backend behaves, as far as a verdict depends on it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOADS_ON_DEMAND_FIELD_NUMBER: _builtins.int
+    CALLER_CHOOSES_WINDOW_FIELD_NUMBER: _builtins.int
+    KV_PER_SLOT_FIELD_NUMBER: _builtins.int
+    PART_ON_HOST_FIELD_NUMBER: _builtins.int
+    SPLITS_LAYERS_FIELD_NUMBER: _builtins.int
+    HOW_TO_WIDEN_FIELD_NUMBER: _builtins.int
+    loads_on_demand: _builtins.bool
+    """It loads a model when a request asks for it, so an empty device between runs is no fallback."""
+    caller_chooses_window: _builtins.bool
+    """Each caller asks for a window of its own, so the window that is open now may be another user's."""
+    kv_per_slot: _builtins.bool
+    """Each slot has a KV cache of its own. Otherwise the slots share one."""
+    part_on_host: _builtins.bool
+    """Its settings keep some weights or the KV cache in host memory, so device memory alone rules no tier out."""
+    splits_layers: _builtins.bool
+    """Several devices hold different layers and take turns, so their bandwidths do not add up."""
+    how_to_widen: _builtins.str
+    """How to get a wider window, as advice such as "raise --max-model-len". Empty when it is not known."""
+    def __init__(
+        self,
+        *,
+        loads_on_demand: _builtins.bool = ...,
+        caller_chooses_window: _builtins.bool = ...,
+        kv_per_slot: _builtins.bool = ...,
+        part_on_host: _builtins.bool = ...,
+        splits_layers: _builtins.bool = ...,
+        how_to_widen: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller_chooses_window", b"caller_chooses_window", "how_to_widen", b"how_to_widen", "kv_per_slot", b"kv_per_slot", "loads_on_demand", b"loads_on_demand", "part_on_host", b"part_on_host", "splits_layers", b"splits_layers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BackendTraits: _TypeAlias = BackendTraits  # noqa: Y015
+
+@_typing.final
 class Cell(_message.Message):
     """Hardware, backend and model together, with the settings that change speed or answers."""
 
@@ -130,6 +172,7 @@ class Cell(_message.Message):
     SHAPE_FIELD_NUMBER: _builtins.int
     BACKEND_INSTANCE_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
+    TRAITS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """A hash of the result class and the identifying facts, prefixed with the version of that list."""
     result_class: Global___ResultClass.ValueType
@@ -160,6 +203,10 @@ class Cell(_message.Message):
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What the operator should know about how the facts were read, one sentence each."""
 
+    @_builtins.property
+    def traits(self) -> Global___BackendTraits:
+        """How the backend behaves. It is no part of the id, and is absent in a cell from release 0.2.0 or earlier."""
+
     def __init__(
         self,
         *,
@@ -172,10 +219,11 @@ class Cell(_message.Message):
         shape: _hardware_pb2.ModelShape | None = ...,
         backend_instance: _builtins.str = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
+        traits: Global___BackendTraits | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "shape", b"shape"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "shape", b"shape", "traits", b"traits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend_instance", b"backend_instance", "capacity", b"capacity", "devices", b"devices", "facts", b"facts", "id", b"id", "notes", b"notes", "result_class", b"result_class", "shape", b"shape", "unknown_facts", b"unknown_facts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend_instance", b"backend_instance", "capacity", b"capacity", "devices", b"devices", "facts", b"facts", "id", b"id", "notes", b"notes", "result_class", b"result_class", "shape", b"shape", "traits", b"traits", "unknown_facts", b"unknown_facts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -694,6 +694,7 @@ class Record(_message.Message):
     RESERVATIONS_FIELD_NUMBER: _builtins.int
     SUMMARY_FIELD_NUMBER: _builtins.int
     INTERRUPTION_FIELD_NUMBER: _builtins.int
+    OBSTACLE_FIELD_NUMBER: _builtins.int
     TIERS_FIELD_NUMBER: _builtins.int
     SHORT_CONTEXT_QUALITY_FIELD_NUMBER: _builtins.int
     GROWTH_SLOPE_FIELD_NUMBER: _builtins.int
@@ -735,6 +736,8 @@ class Record(_message.Message):
     """The highest tier that passed both screens, confirmed or not."""
     summary: _builtins.str
     """What is certified, and what stopped the next tier."""
+    obstacle: _builtins.str
+    """What stopped the next tier: the summary without its claim. Empty in a record from release 0.2.0 or earlier."""
     confidence: _builtins.str
     """The confidence reached for cold and warm context, and what it assumes."""
     hardware_class: _builtins.str
@@ -813,6 +816,7 @@ class Record(_message.Message):
         reservations: _abc.Iterable[Global___Reservation] | None = ...,
         summary: _builtins.str = ...,
         interruption: _sample_pb2.Error | None = ...,
+        obstacle: _builtins.str = ...,
         tiers: _abc.Iterable[Global___TierResult] | None = ...,
         short_context_quality: Global___Quality | None = ...,
         growth_slope: _abc.Iterable[Global___Growth] | None = ...,
@@ -829,7 +833,7 @@ class Record(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cell", b"cell", "expires_at", b"expires_at", "interruption", b"interruption", "issued_at", b"issued_at", "load_ms", b"load_ms", "profile", b"profile", "provenance", b"provenance", "short_context_quality", b"short_context_quality"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cell", b"cell", "cell_reading", b"cell_reading", "certified_context", b"certified_context", "cold_context", b"cold_context", "concurrency", b"concurrency", "confidence", b"confidence", "expires_at", b"expires_at", "fits_context", b"fits_context", "growth_slope", b"growth_slope", "hardware_class", b"hardware_class", "interruption", b"interruption", "issued_at", b"issued_at", "latency_tier", b"latency_tier", "level", b"level", "load_ms", b"load_ms", "node", b"node", "output_tokens", b"output_tokens", "profile", b"profile", "provenance", b"provenance", "provisional_context", b"provisional_context", "remarks", b"remarks", "reservations", b"reservations", "result_class", b"result_class", "reuse_slope", b"reuse_slope", "screened_context", b"screened_context", "sequence", b"sequence", "short_context_quality", b"short_context_quality", "summary", b"summary", "tiers", b"tiers", "warm_context", b"warm_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cell", b"cell", "cell_reading", b"cell_reading", "certified_context", b"certified_context", "cold_context", b"cold_context", "concurrency", b"concurrency", "confidence", b"confidence", "expires_at", b"expires_at", "fits_context", b"fits_context", "growth_slope", b"growth_slope", "hardware_class", b"hardware_class", "interruption", b"interruption", "issued_at", b"issued_at", "latency_tier", b"latency_tier", "level", b"level", "load_ms", b"load_ms", "node", b"node", "obstacle", b"obstacle", "output_tokens", b"output_tokens", "profile", b"profile", "provenance", b"provenance", "provisional_context", b"provisional_context", "remarks", b"remarks", "reservations", b"reservations", "result_class", b"result_class", "reuse_slope", b"reuse_slope", "screened_context", b"screened_context", "sequence", b"sequence", "short_context_quality", b"short_context_quality", "summary", b"summary", "tiers", b"tiers", "warm_context", b"warm_context"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

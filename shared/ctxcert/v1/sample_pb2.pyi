@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from ctxcert.v1 import hardware_pb2 as _hardware_pb2
+from ctxcert.v1 import policy_pb2 as _policy_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
@@ -219,19 +220,23 @@ class Error(_message.Message):
 
     KIND_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     kind: Global___ErrorKind.ValueType
     """The class of cause."""
     message: _builtins.str
     """The cause, in the failing program's words where it gave any."""
+    model: _builtins.str
+    """In a backend's report, the one model that it is about. Agents up to 0.2.0 only open the message with its name."""
     def __init__(
         self,
         *,
         kind: Global___ErrorKind.ValueType = ...,
         message: _builtins.str = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "message", b"message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "message", b"message", "model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -338,6 +343,7 @@ class Sample(_message.Message):
     ENDING_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     DISTURBANCE_FIELD_NUMBER: _builtins.int
+    WORKLOAD_FIELD_NUMBER: _builtins.int
     FIRST_OUTPUT_MS_FIELD_NUMBER: _builtins.int
     FIRST_ANSWER_MS_FIELD_NUMBER: _builtins.int
     TURN_MS_FIELD_NUMBER: _builtins.int
@@ -441,6 +447,10 @@ class Sample(_message.Message):
         """Present when the ending is an error."""
 
     @_builtins.property
+    def workload(self) -> _policy_pb2.Workload:
+        """The workload that the agent really ran, which has to be the run's. Absent from agents up to 0.2.0."""
+
+    @_builtins.property
     def probe(self) -> Global___Probe:
         """For a probe or an edit turn."""
 
@@ -468,6 +478,7 @@ class Sample(_message.Message):
         ending: Global___Ending.ValueType = ...,
         error: Global___Error | None = ...,
         disturbance: _builtins.str = ...,
+        workload: _policy_pb2.Workload | None = ...,
         first_output_ms: _builtins.float | None = ...,
         first_answer_ms: _builtins.float | None = ...,
         turn_ms: _builtins.float | None = ...,
@@ -495,9 +506,9 @@ class Sample(_message.Message):
         placement: Global___Placement | None = ...,
         reading: _hardware_pb2.DeviceReading | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_completion_tokens", b"_completion_tokens", "_decode_ms", b"_decode_ms", "_decode_ms_per_token", b"_decode_ms_per_token", "_dropped_tokens", b"_dropped_tokens", "_ensure_prefix_ms", b"_ensure_prefix_ms", "_first_answer_ms", b"_first_answer_ms", "_first_output_ms", b"_first_output_ms", "_load_ms", b"_load_ms", "_new_tokens", b"_new_tokens", "_prefill_ms", b"_prefill_ms", "_prefill_suffix_ms", b"_prefill_suffix_ms", "_prefilled_tokens", b"_prefilled_tokens", "_prompt_tokens", b"_prompt_tokens", "_reused_tokens", b"_reused_tokens", "_sent_tokens", b"_sent_tokens", "_stable_tokens", b"_stable_tokens", "_suffix_tokens", b"_suffix_tokens", "_template_tokens", b"_template_tokens", "_turn_ms", b"_turn_ms", "_window_tokens", b"_window_tokens", "completion_tokens", b"completion_tokens", "decode_ms", b"decode_ms", "decode_ms_per_token", b"decode_ms_per_token", "dropped_tokens", b"dropped_tokens", "ensure_prefix_ms", b"ensure_prefix_ms", "error", b"error", "first_answer_ms", b"first_answer_ms", "first_output_ms", b"first_output_ms", "load_ms", b"load_ms", "new_tokens", b"new_tokens", "placement", b"placement", "prefill_ms", b"prefill_ms", "prefill_suffix_ms", b"prefill_suffix_ms", "prefilled_tokens", b"prefilled_tokens", "probe", b"probe", "prompt_tokens", b"prompt_tokens", "reading", b"reading", "reused_tokens", b"reused_tokens", "sent_tokens", b"sent_tokens", "stable_tokens", b"stable_tokens", "started_at", b"started_at", "suffix_tokens", b"suffix_tokens", "template_tokens", b"template_tokens", "turn_ms", b"turn_ms", "window_tokens", b"window_tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_completion_tokens", b"_completion_tokens", "_decode_ms", b"_decode_ms", "_decode_ms_per_token", b"_decode_ms_per_token", "_dropped_tokens", b"_dropped_tokens", "_ensure_prefix_ms", b"_ensure_prefix_ms", "_first_answer_ms", b"_first_answer_ms", "_first_output_ms", b"_first_output_ms", "_load_ms", b"_load_ms", "_new_tokens", b"_new_tokens", "_prefill_ms", b"_prefill_ms", "_prefill_suffix_ms", b"_prefill_suffix_ms", "_prefilled_tokens", b"_prefilled_tokens", "_prompt_tokens", b"_prompt_tokens", "_reused_tokens", b"_reused_tokens", "_sent_tokens", b"_sent_tokens", "_stable_tokens", b"_stable_tokens", "_suffix_tokens", b"_suffix_tokens", "_template_tokens", b"_template_tokens", "_turn_ms", b"_turn_ms", "_window_tokens", b"_window_tokens", "completion_tokens", b"completion_tokens", "decode_ms", b"decode_ms", "decode_ms_per_token", b"decode_ms_per_token", "dropped_tokens", b"dropped_tokens", "ensure_prefix_ms", b"ensure_prefix_ms", "error", b"error", "first_answer_ms", b"first_answer_ms", "first_output_ms", b"first_output_ms", "load_ms", b"load_ms", "new_tokens", b"new_tokens", "placement", b"placement", "prefill_ms", b"prefill_ms", "prefill_suffix_ms", b"prefill_suffix_ms", "prefilled_tokens", b"prefilled_tokens", "probe", b"probe", "prompt_tokens", b"prompt_tokens", "reading", b"reading", "reused_tokens", b"reused_tokens", "sent_tokens", b"sent_tokens", "stable_tokens", b"stable_tokens", "started_at", b"started_at", "suffix_tokens", b"suffix_tokens", "template_tokens", b"template_tokens", "turn_ms", b"turn_ms", "window_tokens", b"window_tokens", "workload", b"workload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_completion_tokens", b"_completion_tokens", "_decode_ms", b"_decode_ms", "_decode_ms_per_token", b"_decode_ms_per_token", "_dropped_tokens", b"_dropped_tokens", "_ensure_prefix_ms", b"_ensure_prefix_ms", "_first_answer_ms", b"_first_answer_ms", "_first_output_ms", b"_first_output_ms", "_load_ms", b"_load_ms", "_new_tokens", b"_new_tokens", "_prefill_ms", b"_prefill_ms", "_prefill_suffix_ms", b"_prefill_suffix_ms", "_prefilled_tokens", b"_prefilled_tokens", "_prompt_tokens", b"_prompt_tokens", "_reused_tokens", b"_reused_tokens", "_sent_tokens", b"_sent_tokens", "_stable_tokens", b"_stable_tokens", "_suffix_tokens", b"_suffix_tokens", "_template_tokens", b"_template_tokens", "_turn_ms", b"_turn_ms", "_window_tokens", b"_window_tokens", "caller", b"caller", "completion_tokens", b"completion_tokens", "decode_ms", b"decode_ms", "decode_ms_per_token", b"decode_ms_per_token", "disturbance", b"disturbance", "dropped_tokens", b"dropped_tokens", "ended_while_thinking", b"ended_while_thinking", "ending", b"ending", "ensure_prefix_ms", b"ensure_prefix_ms", "error", b"error", "first_answer_ms", b"first_answer_ms", "first_output_ms", b"first_output_ms", "fresh_nonce", b"fresh_nonce", "history_turn", b"history_turn", "index", b"index", "kind", b"kind", "load_ms", b"load_ms", "new_tokens", b"new_tokens", "nonce", b"nonce", "output_cap_tokens", b"output_cap_tokens", "placement", b"placement", "prefill_ms", b"prefill_ms", "prefill_suffix_ms", b"prefill_suffix_ms", "prefilled_tokens", b"prefilled_tokens", "probe", b"probe", "prompt_tokens", b"prompt_tokens", "reading", b"reading", "reused_tokens", b"reused_tokens", "run_id", b"run_id", "sent_tokens", b"sent_tokens", "short_context", b"short_context", "stable_tokens", b"stable_tokens", "started_at", b"started_at", "suffix_tokens", b"suffix_tokens", "template_tokens", b"template_tokens", "tier_tokens", b"tier_tokens", "tokens_estimated", b"tokens_estimated", "turn_ms", b"turn_ms", "window_tokens", b"window_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_completion_tokens", b"_completion_tokens", "_decode_ms", b"_decode_ms", "_decode_ms_per_token", b"_decode_ms_per_token", "_dropped_tokens", b"_dropped_tokens", "_ensure_prefix_ms", b"_ensure_prefix_ms", "_first_answer_ms", b"_first_answer_ms", "_first_output_ms", b"_first_output_ms", "_load_ms", b"_load_ms", "_new_tokens", b"_new_tokens", "_prefill_ms", b"_prefill_ms", "_prefill_suffix_ms", b"_prefill_suffix_ms", "_prefilled_tokens", b"_prefilled_tokens", "_prompt_tokens", b"_prompt_tokens", "_reused_tokens", b"_reused_tokens", "_sent_tokens", b"_sent_tokens", "_stable_tokens", b"_stable_tokens", "_suffix_tokens", b"_suffix_tokens", "_template_tokens", b"_template_tokens", "_turn_ms", b"_turn_ms", "_window_tokens", b"_window_tokens", "caller", b"caller", "completion_tokens", b"completion_tokens", "decode_ms", b"decode_ms", "decode_ms_per_token", b"decode_ms_per_token", "disturbance", b"disturbance", "dropped_tokens", b"dropped_tokens", "ended_while_thinking", b"ended_while_thinking", "ending", b"ending", "ensure_prefix_ms", b"ensure_prefix_ms", "error", b"error", "first_answer_ms", b"first_answer_ms", "first_output_ms", b"first_output_ms", "fresh_nonce", b"fresh_nonce", "history_turn", b"history_turn", "index", b"index", "kind", b"kind", "load_ms", b"load_ms", "new_tokens", b"new_tokens", "nonce", b"nonce", "output_cap_tokens", b"output_cap_tokens", "placement", b"placement", "prefill_ms", b"prefill_ms", "prefill_suffix_ms", b"prefill_suffix_ms", "prefilled_tokens", b"prefilled_tokens", "probe", b"probe", "prompt_tokens", b"prompt_tokens", "reading", b"reading", "reused_tokens", b"reused_tokens", "run_id", b"run_id", "sent_tokens", b"sent_tokens", "short_context", b"short_context", "stable_tokens", b"stable_tokens", "started_at", b"started_at", "suffix_tokens", b"suffix_tokens", "template_tokens", b"template_tokens", "tier_tokens", b"tier_tokens", "tokens_estimated", b"tokens_estimated", "turn_ms", b"turn_ms", "window_tokens", b"window_tokens", "workload", b"workload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__completion_tokens: _TypeAlias = _typing.Literal["completion_tokens"]  # noqa: Y015
     _WhichOneofArgType__completion_tokens: _TypeAlias = _typing.Literal["_completion_tokens", b"_completion_tokens"]  # noqa: Y015

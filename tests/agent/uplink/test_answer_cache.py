@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from ctxcert.errors import ConfigError
-from ctxcert.rpc.network import REMOVED
+from ctxcert.rpc.refusals import REMOVED
 from ctxcert.v1 import answer_pb2 as pb
 from ctxcert.v1.agent_service_pb2 import BackendReport, CellReport
 from ctxcert.v1.certificate_pb2 import STATUS_REVOKED

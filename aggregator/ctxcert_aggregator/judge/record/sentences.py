@@ -72,6 +72,14 @@ def summary(record: Record) -> str:
     return f"{opening} {_obstacle(stopped) if stopped else 'That is the top of the ladder.'}"
 
 
+def obstacle_of(record: Record) -> str:
+    """Return what stopped the next tier, without the claim that opens the summary and may no longer hold."""
+    if record.obstacle:
+        return record.obstacle
+    # Records up to 0.2.0 have only the summary, whose first sentence ends with the profile's name.
+    return record.summary.partition(f"({record.latency_tier}). ")[2]
+
+
 def _obstacle(tier: TierResult) -> str:
     name = format_tokens(tier.tokens)
     if tier.verdict == FAIL:
