@@ -22,4 +22,4 @@ def __getattr__(name: str) -> object:
     """Importing gRPC takes longer than all of `ctxcert --help`."""
     if name not in _HOMES:
         raise AttributeError(f"module 'ctxcert' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"ctxcert.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"ctxcert.reader.{_HOMES[name]}"), name)
