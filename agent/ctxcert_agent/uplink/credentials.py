@@ -53,7 +53,7 @@ def begin_lineage(state_dir: Path) -> None:
         answer_cache.forget(state_dir)
         _save(state_dir, _Lineage(machine_digest()))
     except OSError as error:
-        raise ConfigError(f"cannot write to {state_dir}: {error.strerror}; mend that and join again") from None
+        raise ConfigError(f"cannot write to {state_dir}: {error.strerror}", "mend that and join again") from None
 
 
 def _save(state_dir: Path, lineage: _Lineage) -> None:
@@ -70,10 +70,10 @@ class Credentials:
         try:
             self._lineage = _Lineage(**json.loads((state_dir / _NODE_FILE).read_bytes()))
         except (OSError, ValueError, TypeError):
-            raise ConfigError(f"{state_dir / _NODE_FILE} is missing or damaged; {_REMEDY}") from None
+            raise ConfigError(f"{state_dir / _NODE_FILE} is missing or damaged", _REMEDY) from None
         here = machine_digest()
         if here and self._lineage.machine and here != self._lineage.machine:
-            raise ConfigError(f"{state_dir} was copied from {self.node}, which is another machine; {_REMEDY}")
+            raise ConfigError(f"{state_dir} was copied from {self.node}, which is another machine", _REMEDY)
 
     def channel(self) -> grpc.aio.Channel:
         return self.identity.channel()

@@ -123,9 +123,9 @@ def load_identity(folder: Path, remedy: str) -> Identity:
         x509.load_pem_x509_certificate(pem)
         x509.load_pem_x509_certificate(identity.ca)
     except FileNotFoundError:
-        raise ConfigError(f"{folder} holds no identity; {remedy}") from None
+        raise ConfigError(f"{folder} holds no identity", remedy) from None
     except OSError as error:
-        raise ConfigError(f"cannot read the identity in {folder}: {error.strerror}; try as root") from None
+        raise ConfigError(f"cannot read the identity in {folder}: {error.strerror}", "try as root") from None
     except (ValueError, TypeError):
-        raise ConfigError(f"the identity in {folder} is damaged; {remedy}") from None
+        raise ConfigError(f"the identity in {folder} is damaged", remedy) from None
     return identity
