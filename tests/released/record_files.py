@@ -11,20 +11,19 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ctxcert import Client
-from tests.fleet.processes import Fleet, free_ports
+from tests.released.outage import stop_aggregator_during_a_run
+from tests.released.recordings import declared_route
 from tests.support.command import DECLARED, WITH_QUALITY, ctxcert, wait_until, write_policy
+from tests.support.fleet_processes import Fleet, free_ports
 from tests.support.postgres import Postgres
 from tests.support.scripted import Scripted
 
 PATIENCE_S = 400
 CHECK_INTERVAL_S = 2
-SAMPLES_BEFORE_OUTAGE = 2
-SAMPLES_IN_SPOOL = 5
 
 # Loaded by every process, so that no file names the recording machine or is tied to it.
 ANONYMOUS_HOST = """
@@ -119,29 +118,6 @@ def record_reader(fleet, certificate, target):
     shutil.copy(memory, target)
 
 
-def interrupt_run(fleet, agent, backend):
-    """Stops the aggregator in the middle of a run, and kills the agent a few samples later."""
-    stored = len(fleet.stored())
-    may_go_on = threading.Event()
-
-    def spooled():
-        return len(list((agent.state / "spool").glob("*.pb")))
-
-    def hold(_turn):
-        if spooled() >= SAMPLES_IN_SPOOL:
-            backend.closing.wait(PATIENCE_S)
-        if spooled() >= SAMPLES_BEFORE_OUTAGE:
-            may_go_on.wait(PATIENCE_S)
-
-    backend.script.on_turn = hold
-    succeed("recertify", "--node", "gpu-1", "--state-dir", fleet.aggregator.state)
-    wait_until(lambda: len(fleet.stored()) >= stored + SAMPLES_BEFORE_OUTAGE, PATIENCE_S)
-    fleet.aggregator.stop()
-    may_go_on.set()
-    wait_until(lambda: spooled() >= SAMPLES_IN_SPOOL)
-    agent.stop(signal.SIGKILL)
-
-
 def record_fleet(scratch, contenox, target, database=None):
     scratch.mkdir()
     with Fleet(scratch, database) as fleet:
@@ -156,12 +132,12 @@ def record_fleet(scratch, contenox, target, database=None):
         succeed("policy", "apply", write_policy(scratch, WITH_QUALITY), "--state-dir", fleet.aggregator.state)
 
         backend = Scripted()
-        facts = ", ".join('{} = "{}"'.format(*fact.removeprefix("--fact=").split("=")) for fact in DECLARED)
-        route = f'contenox = "{contenox}"\nfacts = {{ {facts} }}'
+        route = declared_route(contenox)
         agent = fleet.agent("gpu-1", backend.url, route, 'labels.rack = "r1"', CHECK_INTERVAL_S).start()
         [certified] = wait_until(lambda: [each for each in fleet.valid() if each.certified_context], PATIENCE_S)
         record_reader(fleet, certified, target)
-        interrupt_run(fleet, agent, backend)
+        stop_aggregator_during_a_run(fleet, agent, backend)
+        agent.stop(signal.SIGKILL)
 
         keep_state(fleet.aggregator.state, target / "aggregator")
         keep_state(agent.state, target / "agent")
