@@ -1,6 +1,7 @@
-"""What the agent needs from a backend. A new one subclasses this and joins the table in `registry`."""
+"""What the agent needs from a backend. A new one subclasses `Backend` and joins the table in `registry`."""
 
 import difflib
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,9 +10,10 @@ from typing import ClassVar
 
 from ctxcert.errors import ConfigError
 from ctxcert.facts import Facts
-from ctxcert.v1.cell_pb2 import Capacity
+from ctxcert.v1.cell_pb2 import BackendTraits, Capacity
 from ctxcert.v1.hardware_pb2 import ModelShape
 from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP, Sample
+from ctxcert_agent.backends.settings import mentions_host_memory, mentions_separate_caches
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.processes.local import LocalProcess
 from ctxcert_agent.target import Target
@@ -20,18 +22,32 @@ from ctxcert_agent.wire.reply import Message, OnOutput, Reply
 from ctxcert_agent.wire.tap import Decoder
 
 
+class PartOnHost(enum.Enum):
+    """Whether a setting, other than the limit on GPU layers, keeps weights or the KV cache in host memory.
+
+    The `offload` fact fails a gate, so it needs YES. The `part_on_host` trait only keeps arithmetic from ruling a
+    tier out, so MAYBE is enough for it.
+    """
+
+    NO = enum.auto()
+    MAYBE = enum.auto()
+    YES = enum.auto()
+
+
 @dataclass
 class Description:
+    """What a backend and its process tell about one model."""
+
     facts: Facts
     capacity: Capacity = field(default_factory=Capacity)
     shape: ModelShape | None = None  # only when there is no file to read it from
     weights: Path | None = None  # the model's file or folder on this host
-    # The backend itself, never a tunnel or proxy before it: this host's hardware is the cell's only if it is set.
+    # The backend itself, never a tunnel or proxy in front of it. This host's hardware is the cell's only if it is set.
     process: LocalProcess | None = None
     gpu_layer_limit: int | None = None
-    keeps_part_on_cpu: bool = False  # by a setting other than that limit
+    part_on_host: PartOnHost | None = None  # None when the backend's module could not tell
     loaded: bool | None = None  # None for a backend that holds its model for as long as it runs
-    instance: str = ""  # when the backend names its own
+    instance: str = ""  # set when the backend has its own name for this run of its process
     notes: list[str] = field(default_factory=list)
 
 
@@ -44,12 +60,29 @@ class Route:
     env: dict[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class WindowVariable:
+    """The environment variable that makes contenox ask a backend for a window, with advice for the operator."""
+
+    name: str
+    value: int
+    explanation: list[str]
+    warning: str | None = None
+
+
 class Backend(ABC):
+    """A connection to one program that serves models. Each default claims as little as possible about it."""
+
     name: ClassVar[str]
     usual_port: ClassVar[int | None] = None
-    counts_for_free: ClassVar[bool] = False  # otherwise a count is a turn, and empties the cache
-    has_one_slot: ClassVar[bool] = False  # so a run locks its users out
+    counts_for_free: ClassVar[bool] = False  # if False, counting tokens takes a turn, which empties the cache
+    has_one_slot: ClassVar[bool] = False  # if True, a run locks the backend's users out
     load_limit_ms: ClassVar[float] = 600_000
+
+    # The traits that no setting changes. BackendTraits in cell.proto explains them.
+    loads_on_demand: ClassVar[bool] = False
+    caller_chooses_window: ClassVar[bool] = False
+    how_to_widen: ClassVar[str] = ""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -58,83 +91,129 @@ class Backend(ABC):
 
     @classmethod
     def usual_url(cls) -> str | None:
-        """Where to look for it on this host."""
+        """Return where to look for this backend on this host, or None if it has no usual address."""
         return f"http://127.0.0.1:{cls.usual_port}" if cls.usual_port else None
 
     @classmethod
-    def takes(cls, url: str) -> bool:
+    def accepts_url(cls, url: str) -> bool:
         return url.startswith(("http://", "https://"))
+
+    @classmethod
+    def traits(cls, description: Description, settings: str | None) -> BackendTraits:
+        """Return how the backend behaves, so that the judge needs to know no backend and no option.
+
+        `settings` is the cell's `backend_settings` fact: read from the process, declared by the operator, or unknown.
+        """
+        if description.part_on_host is None:
+            part_on_host = mentions_host_memory(settings or "")
+        else:
+            part_on_host = description.part_on_host is not PartOnHost.NO
+        return BackendTraits(
+            loads_on_demand=cls.loads_on_demand,
+            caller_chooses_window=cls.caller_chooses_window,
+            kv_per_slot=cls.has_kv_per_slot(settings),
+            part_on_host=part_on_host,
+            splits_layers=cls.splits_layers(settings),
+            how_to_widen=cls.how_to_widen,
+        )
+
+    @classmethod
+    def has_kv_per_slot(cls, settings: str | None) -> bool:
+        """Return whether each slot has a KV cache of its own."""
+        return mentions_separate_caches(settings or "")
+
+    @classmethod
+    def splits_layers(cls, settings: str | None) -> bool:
+        """Return whether several devices are known to take turns. A wrong True can rule out a tier that works."""
+        return False
+
+    @classmethod
+    def how_to_set_window(cls, tokens: int, slots: int) -> str:
+        """Return advice on making the server open exactly this window in each slot."""
+        return f"set its window to {tokens} tokens"
+
+    @classmethod
+    def window_variable(cls, tokens: int, settings: str | None) -> WindowVariable | None:
+        """Return how contenox asks for this window, or None if the server chooses the window."""
+        return None
 
     @property
     @abstractmethod
-    def endpoint(self) -> Endpoint: ...
+    def endpoint(self) -> Endpoint:
+        """The host and port that the tap relays to."""
 
     @abstractmethod
     async def recognise(self) -> bool:
-        """Whether the program at the address is of this kind."""
+        """Return whether the program at the address is of this kind."""
 
     @abstractmethod
     async def models(self) -> list[str]:
-        """The names that it serves. No model is loaded."""
+        """Return the names of the models that it serves, without loading one."""
 
     @abstractmethod
     async def describe(self) -> Description:
-        """Read the facts and settle `model`, without loading it."""
+        """Read the facts and set `model`, without loading the model."""
 
     @abstractmethod
     async def raw_turn(self, messages: Sequence[Message], output_tokens: int, on_output: OnOutput) -> Reply:
-        """One turn at temperature 0. A failure is reported in the reply, not raised."""
+        """Run one turn at temperature 0. A failure is reported in the reply, not raised."""
 
     @abstractmethod
-    def new_decoder(self) -> Decoder: ...
+    def new_decoder(self) -> Decoder:
+        """Return a decoder for one connection through the tap."""
 
     @abstractmethod
-    def route(self, tap_address: str) -> Route: ...
+    def route(self, tap_address: str) -> Route:
+        """Return how contenox reaches this backend through the tap."""
 
     async def close(self) -> None:  # noqa: B027
         """Leave the backend as it was found."""
 
     async def count(self, messages: Sequence[Message]) -> int | None:
-        """The prompt's size with its chat template, or None if the backend will not say."""
+        """Return the prompt's size in tokens, chat template included, or None if the backend does not report it."""
         reply = await self.raw_turn(messages, 1, lambda _: None)
         if reply.failure:
             raise reply.failure
         return reply.figures.prompt_tokens or None
 
     async def begin(self, tier_tokens: int) -> int | None:
-        """Get ready for a run, and give the window that it will have, if known."""
+        """Prepare for a run, and return the window that it will have, if known."""
         return None
 
     async def release(self) -> None:  # noqa: B027
-        """Let go of whatever counts and raw turns hold, so that another caller can be served."""
+        """Free whatever counts and raw turns hold, so that another caller can be served."""
 
     async def load(self) -> None:  # noqa: B027
-        """Open the model, on a backend that does so on demand."""
+        """Load the model, on a backend that does so on demand."""
 
     async def settle(self, reply: Reply) -> None:  # noqa: B027
-        """Put right what a reply's own figures leave open, before anything else is sent."""
+        """Correct the figures that a reply alone cannot give. Call it before anything else is sent."""
 
     async def is_loaded(self) -> bool:
         return True
 
     async def has_user(self) -> bool:
-        """Whether a run now would get in someone's way. Asked between runs."""
+        """Return whether a run now would disturb someone. It is asked between runs."""
         return await self.is_busy()
 
     async def is_busy(self) -> bool:
-        """Whether it is known to be working for someone, asked between our turns."""
+        """Return whether the backend is known to be working for someone else. It is asked between our turns."""
         return False
 
     async def observe(self) -> Sample:
-        """The window and the placement just after a turn, where the backend tells."""
+        """Return the window and the placement just after a turn, as far as the backend reports them."""
         return Sample()
 
     def choose_model(self, served: Sequence[str]) -> str:
-        """Some servers answer for any name, so a wrong one would certify another model than was meant."""
+        """Set `model` to the one that was asked for, or else to the only one, and return it.
+
+        Some servers answer for any name, so without this check a wrong name would certify the wrong model.
+        """
         if not served:
             raise Failure(ERROR_KIND_SETUP, f"{self.name} at {self.target.url} has no model")
-        if self.model in served or (not self.model and len(served) == 1):
-            self.model = self.model or served[0]
+        if not self.model and len(served) == 1:
+            self.model = served[0]
+        if self.model in served:
             return self.model
         nearest = ", ".join(difflib.get_close_matches(self.model, served, n=10, cutoff=0))
         problem = f"no model {self.model!r}" if self.model else "several models"

@@ -22,10 +22,12 @@ from ctxcert_agent.wire.reply import Message, OnOutput, Reply
 from ctxcert_agent.wire.tap import Decoder
 
 _ANSWER_LIMIT_S = 15
-_LARGEST_ANSWER = 64 << 20
+_LARGEST_ANSWER_BYTES = 64 * 2**20
 
 
 class HttpBackend(Backend):
+    """A backend with a JSON API, whose chat answers `stream_type` reads."""
+
     stream_type: ClassVar[type[ChatStream]]
 
     def __init__(self, target: Target) -> None:
@@ -35,38 +37,44 @@ class HttpBackend(Backend):
         self._key = api_key(target)
 
     @abstractmethod
-    def chat_request(self, messages: Sequence[Message], output_tokens: int) -> dict[str, Any]: ...
+    def chat_request(self, messages: Sequence[Message], output_tokens: int) -> dict[str, Any]:
+        """Return the JSON body of a raw turn."""
 
     @property
     def endpoint(self) -> Endpoint:
         return self._endpoint
 
-    def through(self, tap_address: str) -> str:
+    def url_through(self, tap_address: str) -> str:
+        """Return the backend's URL with the tap's address in place of its own."""
         return f"http://{tap_address}{self.url.path.rstrip('/')}"
 
     def listener(self, program: str) -> LocalProcess | None:
+        """Return the local process that listens at the backend's address. It may be a tunnel or a proxy."""
         return find_listener(self.endpoint.host, self.endpoint.port, program)
 
     def new_decoder(self) -> Decoder:
         return HttpDecoder(self.stream_type)
 
     async def fetch(self, path: str, body: object = None, limit_s: float = _ANSWER_LIMIT_S) -> tuple[int, str]:
-        """GET, or POST when there is a body."""
-        url, data = self.target.url + path, bytearray()
+        """Send a GET, or a POST when there is a body, and return the answer's status and text."""
+        url = self.target.url + path
+        data = bytearray()
         try:
             async with asyncio.timeout(limit_s), request(self.endpoint, URL(url), body, self._key) as response:
                 async for _, piece in response.pieces():
                     data += piece
-                    if len(data) > _LARGEST_ANSWER:
+                    if len(data) > _LARGEST_ANSWER_BYTES:
                         raise Failure(pb.ERROR_KIND_PROTOCOL, f"the answer from {url} does not end")
         except TimeoutError:
             raise Failure(pb.ERROR_KIND_TIMEOUT, f"{url} did not answer within {limit_s:.0f} s") from None
         return response.status, data.decode(errors="replace")
 
     async def ask(self, path: str, body: object = None, limit_s: float = _ANSWER_LIMIT_S) -> Any:
+        """Return the JSON that the route answers with. Any other answer raises a `Failure`."""
         url = self.target.url + path
         status, text = await self.fetch(path, body, limit_s)
-        if status != 200 or text.lstrip().startswith("<"):
+        is_web_page = text.lstrip().startswith("<")
+        if status != 200 or is_web_page:
             failure = http_failure(status, text)
             raise Failure(failure.kind, without_key(f"{url}: {failure}", self._key))
         try:
@@ -75,7 +83,7 @@ class HttpBackend(Backend):
             raise Failure(pb.ERROR_KIND_PROTOCOL, f"{url} did not answer with JSON") from None
 
     async def ask_if_offered(self, path: str, body: object = None) -> Any:
-        """None when the server does not have that route."""
+        """Return the JSON that the route answers with, or None if the server does not have that route."""
         try:
             return await self.ask(path, body)
         except Failure as failure:
@@ -86,8 +94,9 @@ class HttpBackend(Backend):
     async def raw_turn(self, messages: Sequence[Message], output_tokens: int, on_output: OnOutput) -> Reply:
         url = URL(self.target.url + self.stream_type.path)
         stream = self.stream_type(Reply(time.monotonic()), on_output)
+        body = self.chat_request(messages, output_tokens)
         try:
-            async with request(self.endpoint, url, self.chat_request(messages, output_tokens), self._key) as response:
+            async with request(self.endpoint, url, body, self._key) as response:
                 try:
                     async for at, data in response.pieces():
                         stream.status = response.status

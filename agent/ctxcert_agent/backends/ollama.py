@@ -1,9 +1,9 @@
-"""Ollama, on its own API: its OpenAI routes have no timings, and reload the model with another window."""
+"""Ollama, on its own API. Its OpenAI routes have no timings, and reload the model with another window."""
 
 import re
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ctxcert.errors import ConfigError
 from ctxcert.facts import Facts, digest, known
@@ -11,7 +11,7 @@ from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.fact_pb2 import FACT_SOURCE_BACKEND, FACT_SOURCE_PROCESS
 from ctxcert_agent.backends.base import Description, Route
 from ctxcert_agent.backends.http import HttpBackend
-from ctxcert_agent.backends.settings import settings_of
+from ctxcert_agent.backends.settings import settings_of, whole_number
 from ctxcert_agent.model.shape import shape_from_gguf_metadata
 from ctxcert_agent.processes.local import LocalProcess
 from ctxcert_agent.target import Target
@@ -19,8 +19,12 @@ from ctxcert_agent.wire.http_stream import ChatStream
 from ctxcert_agent.wire.loose_json import dig, list_at, number_at, text_at
 from ctxcert_agent.wire.reply import Message
 
+_BLOB_LINE = re.compile(r"^(?:FROM|ADAPTER) (.*sha256-([0-9a-f]{64}))$", re.MULTILINE)
+
 
 class OllamaStream(ChatStream):
+    """Reads an answer that has one JSON object on each line."""
+
     path = "/api/chat"
 
     def payload(self, line: bytes) -> bytes | None:
@@ -36,130 +40,182 @@ class OllamaStream(ChatStream):
             prompt_tokens=event.get("prompt_eval_count"),  # the whole prompt, cached or not
             reused_tokens=event.get("prompt_eval_cached_count"),
             completion_tokens=event.get("eval_count"),
-            load_ms=_ms(event, "load_duration"),
-            prefill_ms=_ms(event, "prompt_eval_duration"),
-            decode_ms=_ms(event, "eval_duration"),
+            load_ms=_duration_ms(event, "load_duration"),
+            prefill_ms=_duration_ms(event, "prompt_eval_duration"),
+            decode_ms=_duration_ms(event, "eval_duration"),
         )
 
 
-def _ms(event: Any, key: str) -> float | None:
+def _duration_ms(event: Any, key: str) -> float | None:
     nanoseconds = number_at(event, key)
     return nanoseconds / 1e6 if nanoseconds else None
 
 
-def _blobs(shown: Any) -> list[tuple[str, str]]:
-    """Path and SHA-256 of each file, the weights first. The digest in /api/tags is only the manifest's."""
-    return re.findall(r"^(?:FROM|ADAPTER) (.*sha256-([0-9a-f]{64}))$", text_at(shown, "modelfile") or "", re.M)
+class _Blob(NamedTuple):
+    """One of a model's files."""
+
+    path: str
+    sha256: str
 
 
 class Ollama(HttpBackend):
     name = "ollama"
     usual_port = 11434
     stream_type = OllamaStream
+    loads_on_demand = True
+    how_to_widen = "raise OLLAMA_CONTEXT_LENGTH on the server, or num_ctx in the model's Modelfile"
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self._files: dict[str, list[tuple[str, str]]] = {}
+        self._blobs_by_model: dict[str, list[_Blob]] = {}
+
+    @classmethod
+    def splits_layers(cls, settings: str | None) -> bool:
+        return True
+
+    @classmethod
+    def how_to_set_window(cls, tokens: int, slots: int) -> str:
+        return f"start it with OLLAMA_CONTEXT_LENGTH={tokens}, and set no num_ctx in the Modelfile"
 
     async def recognise(self) -> bool:
         return text_at(await self.ask_if_offered("/api/version"), "version") is not None
 
     async def models(self) -> list[str]:
-        return [name for entry in list_at(await self.ask("/api/tags"), "models") if (name := text_at(entry, "name"))]
+        entries = list_at(await self.ask("/api/tags"), "models")
+        names = [text_at(entry, "name") for entry in entries]
+        return [name for name in names if name]
 
     async def describe(self) -> Description:
         models = await self.models()
         if f"{self.model}:latest" in models:
             self.model += ":latest"
         shown = await self.ask("/api/show", {"model": self.choose_model(models)})
-        if "completion" not in (list_at(shown, "capabilities") or ["completion"]):
+        capabilities = list_at(shown, "capabilities")
+        if capabilities and "completion" not in capabilities:
             raise ConfigError(f"{self.model} is not a model that writes text")
-        info = dig(shown, "model_info") or {}
+        metadata = dig(shown, "model_info") or {}
+        architecture = text_at(metadata, "general.architecture")
         blobs = _blobs(shown)
-        parameters = sorted(" ".join(line.split()) for line in (text_at(shown, "parameters") or "").splitlines())
-        prompting = [dig(shown, key) for key in ("template", "system", "messages")]
+        weights = blobs[0] if blobs else None
         facts = known(
             FACT_SOURCE_BACKEND,
             model_name=self.model,
             backend_version=text_at(await self.ask("/api/version"), "version"),
             model_family=text_at(shown, "details", "family"),
             quantization=text_at(shown, "details", "quantization_level"),
-            trained_tokens=number_at(info, f"{text_at(info, 'general.architecture')}.context_length"),
-            model_digest=f"sha256:{blobs[0][1]}" if blobs else None,
-            # The Modelfile decides the window and the answers as much as the template does.
-            template_digest=digest(repr([prompting, parameters, [blob[1] for blob in blobs[1:]]])),
+            trained_tokens=number_at(metadata, f"{architecture}.context_length"),
+            model_digest=f"sha256:{weights.sha256}" if weights else None,
+            template_digest=_modelfile_digest(shown, adapters=blobs[1:]),
         )
-        description = Description(facts, shape=shape_from_gguf_metadata(info, None), loaded=await self.is_loaded())
+        description = Description(facts, shape=shape_from_gguf_metadata(metadata, None), loaded=await self.is_loaded())
         process = self.listener("ollama")
         if process and process.runs("ollama") and not dig(shown, "remote_host"):
             description.process = process
-            description.weights = process.file(blobs[0][0]) if blobs else None
-            facts |= _process_facts(process)
+            description.weights = process.file(weights.path) if weights else None
+            description.facts |= _process_facts(process)
         return description
 
     def chat_request(self, messages: Sequence[Message], output_tokens: int) -> dict[str, Any]:
-        """No num_ctx, since contenox sends none: the window is the server's own."""
-        options = {"temperature": 0, "num_predict": output_tokens}
-        # Unless told not to, it cuts a long prompt and writes on past the window without a word.
-        no_silent_loss = {"truncate": False, "shift": False}
-        return {"model": self.model, "messages": messages, "think": False, "options": options} | no_silent_loss
+        """Return a request without num_ctx. contenox sends none, so the window is the server's own."""
+        return {
+            "model": self.model,
+            "messages": messages,
+            "think": False,
+            "options": {"temperature": 0, "num_predict": output_tokens},
+            # Without these two, it silently cuts a long prompt and writes on past the window.
+            "truncate": False,
+            "shift": False,
+        }
 
     def route(self, tap_address: str) -> Route:
-        return Route("ollama", self.through(tap_address))
+        return Route("ollama", self.url_through(tap_address))
 
     async def load(self) -> None:
-        if not await self.is_loaded():
-            started = time.monotonic()
-            await self.ask("/api/chat", {"model": self.model, "messages": []}, self.load_limit_ms / 1000)
-            self.load_ms = (time.monotonic() - started) * 1000
+        if await self.is_loaded():
+            return
+        started = time.monotonic()
+        await self.ask("/api/chat", {"model": self.model, "messages": []}, self.load_limit_ms / 1000)
+        self.load_ms = (time.monotonic() - started) * 1000
 
     async def begin(self, tier_tokens: int) -> int | None:
         await self.load()
-        return (await self.observe()).window_tokens or None
+        observed = await self.observe()
+        return observed.window_tokens or None
 
     async def is_loaded(self) -> bool:
-        return self.model in await self._resident()
+        return self.model in await self._loaded_models()
 
     async def has_user(self) -> bool:
-        """It does not say whether it is working. Loading our model could push another one out, though."""
-        return bool((await self._resident()).keys() - {self.model})
+        """Return whether another model is loaded, which ours could push out. Ollama does not say if it is working."""
+        return any(name != self.model for name in await self._loaded_models())
 
     async def observe(self) -> pb.Sample:
-        entry = (await self._resident()).get(self.model)
-        sample = pb.Sample(window_tokens=int(number_at(entry, "context_length") or 0) or None)
-        size, on_accelerator = number_at(entry, "size"), number_at(entry, "size_vram")
-        if size and on_accelerator is not None:
-            sample.placement.accelerator_share = min(1, on_accelerator / size)
-            sample.placement.accelerator_bytes = on_accelerator
+        loaded = await self._loaded_models()
+        entry = loaded.get(self.model)
+        window = int(number_at(entry, "context_length") or 0)
+        sample = pb.Sample(window_tokens=window or None)
+        total_bytes = number_at(entry, "size")
+        accelerator_bytes = number_at(entry, "size_vram")
+        if total_bytes and accelerator_bytes is not None:
+            sample.placement.accelerator_share = min(1, accelerator_bytes / total_bytes)
+            sample.placement.accelerator_bytes = accelerator_bytes
         return sample
 
-    async def _resident(self) -> dict[str, Any]:
-        """Models with the same files share a runner, which keeps the name that it was first loaded by."""
-        resident = {}
+    async def _loaded_models(self) -> dict[str, Any]:
+        """Return the entries of /api/ps by model name, with our model under our name for it.
+
+        Models with the same files share a runner, which keeps the name that it was first loaded by.
+        """
+        loaded = {}
         for entry in list_at(await self.ask("/api/ps"), "models"):
             name = text_at(entry, "name") or ""
-            is_ours = name == self.model or await self._files_of(name) == await self._files_of(self.model) != []
-            resident[self.model if is_ours else name] = entry
-        return resident
+            if name != self.model and await self._has_our_files(name):
+                name = self.model
+            loaded[name] = entry
+        return loaded
 
-    async def _files_of(self, model: str) -> list[tuple[str, str]]:
-        if model not in self._files:
-            self._files[model] = _blobs(await self.ask_if_offered("/api/show", {"model": model}))
-        return self._files[model]
+    async def _has_our_files(self, model: str) -> bool:
+        theirs = await self._blobs_of(model)
+        ours = await self._blobs_of(self.model)
+        return bool(ours) and theirs == ours
+
+    async def _blobs_of(self, model: str) -> list[_Blob]:
+        if model not in self._blobs_by_model:
+            shown = await self.ask_if_offered("/api/show", {"model": model})
+            self._blobs_by_model[model] = _blobs(shown)
+        return self._blobs_by_model[model]
+
+
+def _blobs(shown: Any) -> list[_Blob]:
+    """Return the model's files, the weights first. The digest in /api/tags is only that of the manifest."""
+    modelfile = text_at(shown, "modelfile") or ""
+    return [_Blob(path, sha256) for path, sha256 in _BLOB_LINE.findall(modelfile)]
+
+
+def _modelfile_digest(shown: Any, adapters: list[_Blob]) -> str:
+    """Return a digest of the template and the rest of the Modelfile, which decides the window and the answers too."""
+    prompting = [dig(shown, key) for key in ("template", "system", "messages")]
+    lines = (text_at(shown, "parameters") or "").splitlines()
+    parameters = sorted(" ".join(line.split()) for line in lines)
+    adapter_digests = [adapter.sha256 for adapter in adapters]
+    return digest(repr([prompting, parameters, adapter_digests]))
 
 
 def _process_facts(process: LocalProcess) -> Facts:
-    env = process.environment
-    if env is None:
+    if process.environment is None:
         return {}
-    precision: str | None = env.get("OLLAMA_KV_CACHE_TYPE") or "f16"
-    # A quantised cache is granted only with flash attention, which is otherwise decided model by model.
-    if precision != "f16" and env.get("OLLAMA_FLASH_ATTENTION", "").lower() not in ("1", "true"):
-        precision = None
-    parallel = env.get("OLLAMA_NUM_PARALLEL", "")
     return known(
         FACT_SOURCE_PROCESS,
-        kv_precision=precision,
-        slots=int(parallel) if parallel.isdecimal() else None,
+        kv_precision=_kv_precision(process),
+        slots=whole_number(process.variable("OLLAMA_NUM_PARALLEL")),
         backend_settings=settings_of(process, "OLLAMA_", "GGML_"),
     )
+
+
+def _kv_precision(process: LocalProcess) -> str | None:
+    """Return the cache's type. A quantised one needs flash attention, which by default depends on the model."""
+    precision = process.variable("OLLAMA_KV_CACHE_TYPE") or "f16"
+    flash_attention = process.variable("OLLAMA_FLASH_ATTENTION") or ""
+    if precision == "f16" or flash_attention.lower() in ("1", "true"):
+        return precision
+    return None

@@ -15,41 +15,57 @@ from ctxcert_agent.wire.reply import Message
 
 
 class CompletionStream(ChatStream):
+    """Reads a chat completion, streamed as server-sent events or sent whole."""
+
     path = "/v1/chat/completions"
 
     def payload(self, line: bytes) -> bytes | None:
         if line.startswith(b"data:"):
-            return line[5:]
+            return line.removeprefix(b"data:")
         if line.startswith(b"error:"):  # llama-server's own kind of event
-            return b'{"error":%s}' % line[6:]
-        return line if line.startswith(b"{") else None  # an answer that is not streamed
+            return b'{"error":%s}' % line.removeprefix(b"error:")
+        if line.startswith(b"{"):  # an answer that is not streamed
+            return line
+        return None
 
     def event(self, at: float, event: Any) -> None:
-        delta = dig(event, "choices", 0, "delta") or dig(event, "choices", 0, "message")
+        choice = dig(event, "choices", 0)
+        delta = dig(choice, "delta") or dig(choice, "message")
         self.output(at, dig(delta, "reasoning") or dig(delta, "reasoning_content"), thinking=True)
         self.output(at, dig(delta, "content"))
-        reason = dig(event, "choices", 0, "finish_reason")
+        reason = dig(choice, "finish_reason")
         if reason in ("error", "abort"):
             self.fail(Failure(pb.ERROR_KIND_BACKEND, f"the backend ended the turn with reason {reason!r}"))
         elif reason:
             self.reply.figures.ending = pb.ENDING_LENGTH if reason == "length" else pb.ENDING_STOP
-        # llama-server's timings come without being asked for, and count new and cached tokens apart.
-        new, cached = dig(event, "timings", "prompt_n"), dig(event, "timings", "cache_n")
-        if isinstance(new, int) and isinstance(cached, int):
-            self.reply.report(prompt_tokens=new + cached, reused_tokens=cached)
+        if timings := dig(event, "timings"):
+            self._read_timings(timings)
+        if usage := dig(event, "usage"):
+            self._read_usage(usage)
+
+    def _read_timings(self, timings: Any) -> None:
+        """Read llama-server's timings, which come without being asked for and count new and cached tokens apart."""
+        new_tokens = dig(timings, "prompt_n")
+        cached_tokens = dig(timings, "cache_n")
+        if isinstance(new_tokens, int) and isinstance(cached_tokens, int):
+            self.reply.report(prompt_tokens=new_tokens + cached_tokens, reused_tokens=cached_tokens)
         self.reply.report(
-            completion_tokens=dig(event, "timings", "predicted_n"),
-            prefill_ms=dig(event, "timings", "prompt_ms"),
-            decode_ms=dig(event, "timings", "predicted_ms"),
+            completion_tokens=dig(timings, "predicted_n"),
+            prefill_ms=dig(timings, "prompt_ms"),
+            decode_ms=dig(timings, "predicted_ms"),
         )
+
+    def _read_usage(self, usage: Any) -> None:
         self.reply.report(
-            prompt_tokens=dig(event, "usage", "prompt_tokens") or None,  # servers that do not count send 0
-            completion_tokens=dig(event, "usage", "completion_tokens") or None,
-            reused_tokens=dig(event, "usage", "prompt_tokens_details", "cached_tokens"),
+            prompt_tokens=dig(usage, "prompt_tokens") or None,  # servers that do not count send 0
+            completion_tokens=dig(usage, "completion_tokens") or None,
+            reused_tokens=dig(usage, "prompt_tokens_details", "cached_tokens"),
         )
 
 
 class OpenAI(HttpBackend):
+    """A server of which only the API is known. It is also the base of the backends that extend that API."""
+
     name = "openai"
     stream_type = CompletionStream
 
@@ -57,22 +73,27 @@ class OpenAI(HttpBackend):
         return isinstance(dig(await self.ask("/v1/models"), "data"), list)
 
     async def models(self) -> list[str]:
-        return list(await self._entries())
+        return list(await self._model_entries())
 
     async def model_entry(self) -> Any:
-        entries = await self._entries()
-        return entries[self.choose_model(list(entries))]
+        """Choose the model, and return its entry in /v1/models."""
+        entries = await self._model_entries()
+        model = self.choose_model(list(entries))
+        return entries[model]
 
-    async def _entries(self) -> dict[str, Any]:
-        listed = list_at(await self.ask("/v1/models"), "data")
-        return {name: entry for entry in listed if (name := text_at(entry, "id"))}
+    async def _model_entries(self) -> dict[str, Any]:
+        entries = {}
+        for entry in list_at(await self.ask("/v1/models"), "data"):
+            if name := text_at(entry, "id"):
+                entries[name] = entry
+        return entries
 
     async def describe(self) -> Description:
         await self.model_entry()
         return Description(known(FACT_SOURCE_BACKEND, model_name=self.model))
 
     def chat_request(self, messages: Sequence[Message], output_tokens: int) -> dict[str, Any]:
-        """What contenox sends, and no more: a raw turn is the control for a turn through it."""
+        """Return what contenox sends, and no more: a raw turn is the control for a turn through contenox."""
         return {
             "model": self.model,
             "messages": messages,
@@ -84,4 +105,4 @@ class OpenAI(HttpBackend):
 
     def route(self, tap_address: str) -> Route:
         # contenox's vllm provider is its plain chat completions client.
-        return Route("vllm", self.through(tap_address))
+        return Route("vllm", self.url_through(tap_address))

@@ -13,44 +13,67 @@ from ctxcert.v1.sample_pb2 import ERROR_KIND_PROTOCOL, ERROR_KIND_UNSUPPORTED
 from ctxcert_agent.backends.base import Backend
 from ctxcert_agent.backends.llama_server import LlamaServer
 from ctxcert_agent.backends.modeld.backend import Modeld
+from ctxcert_agent.backends.modeld.lease import LEASE_FILE
 from ctxcert_agent.backends.ollama import Ollama
 from ctxcert_agent.backends.openai import OpenAI
 from ctxcert_agent.backends.vllm import Vllm
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.target import Target
 
-# In the order of detection. The first three also answer on OpenAI's routes.
-BACKENDS: dict[str, type[Backend]] = {kind.name: kind for kind in (LlamaServer, Ollama, Vllm, OpenAI, Modeld)}
+# In the order of detection. A backend that also answers on OpenAI's routes must come before OpenAI.
+_KINDS: list[type[Backend]] = [
+    LlamaServer,
+    Ollama,
+    Vllm,
+    OpenAI,
+    Modeld,
+]
+BACKENDS = {kind.name: kind for kind in _KINDS}
+
+_API_PATHS = ("/chat/completions", "/v1", "/api")  # in the order in which they are cut off a URL's end
 
 
 def server_root(text: str) -> str:
-    """An address as people paste it: with or without a scheme, a slash or an API's path. Or modeld's lease."""
+    """Return a backend's root URL from an address as people paste it.
+
+    That may be with or without a scheme, a final slash or an API's path. The path of modeld's lease, or of the folder
+    that holds it, gives a file URL.
+    """
     if text.startswith("file://"):
         return text
     if text.startswith(("/", "~", ".")) or text.endswith(".lease"):
-        path = Path(text).expanduser().absolute()
-        return (path / "modeld.lease" if os.path.isdir(path) else path).as_uri()  # noqa: PTH112
-    try:
-        url = URL(text.strip() if "://" in text else f"http://{text.strip()}")
+        return _lease_url(text)
+    root = str(_http_url(text).with_fragment(None)).rstrip("/")
+    for path in _API_PATHS:
+        root = root.removesuffix(path)
+    return root
+
+
+def _lease_url(text: str) -> str:
+    path = Path(text).expanduser().absolute()
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a folder that we may not enter)
+        path /= LEASE_FILE
+    return path.as_uri()
+
+
+def _http_url(text: str) -> URL:
+    address = text.strip()
+    if "://" not in address:
+        address = f"http://{address}"
+    with contextlib.suppress(ValueError):
+        url = URL(address)
         if url.user or url.password or url.query_string:
             raise ConfigError("the backend's URL must not hold credentials or a query")
-        if url.scheme not in ("http", "https") or not url.host or not url.port:
-            raise ValueError
-    except ValueError:
-        raise ConfigError(f"{text!r} is not a backend's address; write it as http://127.0.0.1:8080") from None
-    return (
-        str(url.with_fragment(None))
-        .rstrip("/")
-        .removesuffix("/chat/completions")
-        .removesuffix("/v1")
-        .removesuffix("/api")
-    )
+        if url.scheme in ("http", "https") and url.host and url.port:
+            return url
+    raise ConfigError(f"{text!r} is not a backend's address; write it as http://127.0.0.1:8080")
 
 
 @contextlib.asynccontextmanager
 async def connect(target: Target) -> AsyncIterator[Backend]:
+    """Yield the target's backend, detecting its kind if need be, and close it afterwards."""
     kind = BACKENDS[target.backend or await detect(target)]
-    if not kind.takes(target.url):
+    if not kind.accepts_url(target.url):
         raise ConfigError(f"{kind.name} cannot be reached at {target.url}")
     backend = kind(target)
     try:
@@ -60,10 +83,10 @@ async def connect(target: Target) -> AsyncIterator[Backend]:
 
 
 async def detect(target: Target) -> str:
-    """When nothing fits, the first complaint is the one that tells most: a web page, or a refused connection."""
-    complaints = []
+    """Return the name of the backend at the target's address."""
+    failures = []
     for name, kind in BACKENDS.items():
-        if not kind.takes(target.url):
+        if not kind.accepts_url(target.url):
             continue
         try:
             async with connect(replace(target, backend=name)) as backend:
@@ -72,6 +95,8 @@ async def detect(target: Target) -> str:
         except Failure as failure:
             if failure.kind not in (ERROR_KIND_PROTOCOL, ERROR_KIND_UNSUPPORTED):
                 raise
-            complaints.append(f"; {failure}")
-    message = f"{target.url} is none of {', '.join(BACKENDS)}{''.join(complaints[:1])}"
+            failures.append(failure)
+    message = f"{target.url} is none of {', '.join(BACKENDS)}"
+    if failures:
+        message += f"; {failures[0]}"  # the first one tells most, such as that the address serves a web page
     raise Failure(ERROR_KIND_PROTOCOL, message)

@@ -4,24 +4,33 @@ import contextlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ctxcert.facts import Facts, known
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.fact_pb2 import FACT_SOURCE_BACKEND, FACT_SOURCE_PROCESS
-from ctxcert_agent.backends.base import Description
+from ctxcert_agent.backends.base import Description, PartOnHost
 from ctxcert_agent.backends.openai import OpenAI
-from ctxcert_agent.backends.settings import settings_of
+from ctxcert_agent.backends.settings import settings_of, whole_number
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.processes.local import LocalProcess
 from ctxcert_agent.wire.loose_json import list_at, number_at, text_at
 from ctxcert_agent.wire.reply import Message
+
+if TYPE_CHECKING:
+    from prometheus_client.samples import Sample as MetricSample
 
 
 class Vllm(OpenAI):
     name = "vllm"
     usual_port = 8000
     counts_for_free = True
-    load_limit_ms = 120_000  # it opens its model before it serves, but the first turn may compile kernels
+    load_limit_ms = 120_000  # it loads its model before it serves, but the first turn may compile kernels
+    how_to_widen = "raise --max-model-len"
+
+    @classmethod
+    def how_to_set_window(cls, tokens: int, slots: int) -> str:
+        return f"start it with --max-model-len {tokens}"
 
     async def recognise(self) -> bool:
         entries = list_at(await self.ask_if_offered("/v1/models"), "data")
@@ -29,59 +38,102 @@ class Vllm(OpenAI):
 
     async def describe(self) -> Description:
         entry = await self.model_entry()
-        cache_type = re.search(r'^vllm:cache_config_info\{.*?\bcache_dtype="(\w+)"', await self._metrics(), re.M)
+        cache_type = parse_cache_type(await self._metrics_page())
         facts = known(
             FACT_SOURCE_BACKEND,
             model_name=self.model,
             backend_version=text_at(await self.ask_if_offered("/version"), "version"),
             window_tokens=number_at(entry, "max_model_len"),
-            kv_precision=cache_type[1] if cache_type else None,
+            kv_precision=cache_type,
         )
         description = Description(facts)
         process = self.listener("vllm")
         if process and process.runs("vllm"):
             description.process = process
-            # An adapter's entry names its parent, and its own folder is not the model.
-            description.weights = None if text_at(entry, "parent") else _weights(process, text_at(entry, "root"))
-            description.keeps_part_on_cpu = process.flag("--cpu-offload-gb") not in (None, "0", "0.0")
             description.facts = _process_facts(process) | facts
+            if not text_at(entry, "parent"):  # an adapter has a parent, and its own folder is not the model
+                description.weights = _weights(process, text_at(entry, "root"))
+            if process.flag("--cpu-offload-gb") not in (None, "0", "0.0"):
+                description.part_on_host = PartOnHost.YES
         return description
 
     async def count(self, messages: Sequence[Message]) -> int | None:
-        count = number_at(await self.ask("/tokenize", {"model": self.model, "messages": messages}), "count")
+        tokenized = await self.ask("/tokenize", {"model": self.model, "messages": messages})
+        count = number_at(tokenized, "count")
         if not count:
             raise Failure(pb.ERROR_KIND_PROTOCOL, f"{self.target.url} did not tokenize a prompt")
         return int(count)
 
     async def is_busy(self) -> bool:
-        gauges = re.findall(r"^vllm:num_requests_(?:running|waiting)\{.*\} ([\d.]+)$", await self._metrics(), re.M)
-        return any(float(value) for value in gauges)
+        return has_requests(await self._metrics_page())
 
-    async def _metrics(self) -> str:
+    async def _metrics_page(self) -> str:
         status, text = await self.fetch("/metrics")
         return text if status == 200 else ""
 
 
+def has_requests(page: str) -> bool:
+    """Return whether the metrics page shows a request that is running or waiting."""
+    samples = _samples(page, "vllm:num_requests_running", "vllm:num_requests_waiting")
+    return any(sample.value > 0 for sample in samples)
+
+
+def parse_cache_type(page: str) -> str | None:
+    """Return the KV cache's type from the metrics page, such as `auto` or `fp8_e4m3`."""
+    for sample in _samples(page, "vllm:cache_config_info"):
+        cache_type = sample.labels.get("cache_dtype", "")
+        if re.fullmatch(r"\w+", cache_type):
+            return cache_type
+    return None
+
+
+def _samples(page: str, *names: str) -> list["MetricSample"]:
+    """Return the samples of the named metrics, leaving out lines that do not parse.
+
+    Only those metrics' lines reach the parser, one at a time. The page is read between turns and is mostly histograms,
+    which are slow to parse, and one bad line must not hide the others.
+    """
+    # Imported here, so that agents and workers for other backends do not load it.
+    from prometheus_client.parser import text_string_to_metric_families
+
+    line_starts = tuple(name + "{" for name in names)
+    samples = []
+    for line in page.split("\n"):
+        if line.startswith(line_starts):
+            with contextlib.suppress(ValueError, IndexError):
+                for family in text_string_to_metric_families(line):
+                    samples += family.samples
+    return samples
+
+
 def _process_facts(process: LocalProcess) -> Facts:
-    readable = process.flag("--config") is None  # else the defaults may not hold
-    slots = process.flag("--max-num-seqs") or ""
-    speculative = any(word.replace("_", "-").startswith("--speculative") for word in process.argv)
+    defaults_hold = process.flag("--config") is None  # a config file could override any of them
+    kv_precision = process.flag("--kv-cache-dtype")
+    if not kv_precision and defaults_hold:
+        kv_precision = "auto"
+    speculative = None
+    if any(word.replace("_", "-").startswith("--speculative") for word in process.argv):
+        speculative = "on"
+    elif defaults_hold:
+        speculative = "off"
     return known(
         FACT_SOURCE_PROCESS,
-        kv_precision=process.flag("--kv-cache-dtype") or ("auto" if readable else None),
-        slots=int(slots) if slots.isdecimal() else None,
-        speculative="on" if speculative else "off" if readable else None,
+        kv_precision=kv_precision,
+        slots=whole_number(process.flag("--max-num-seqs")),
+        speculative=speculative,
         backend_settings=settings_of(process, "VLLM_"),
     )
 
 
 def _weights(process: LocalProcess, root: str | None) -> Path | None:
-    """`root` is a folder, or the name of a repository in the process's Hugging Face cache."""
+    """Return the model's folder. `root` is that folder, or a repository in the process's Hugging Face cache."""
     if not root:
         return None
-    if (folder := process.file(root)) or process.environment is None:
+    if folder := process.file(root):
         return folder
     env = process.environment
+    if env is None:
+        return None
     home = env.get("HF_HOME") or f"{env.get('HOME')}/.cache/huggingface"
     hub = process.flag("--download-dir") or env.get("HF_HUB_CACHE") or f"{home}/hub"
     repository = Path(hub) / f"models--{root.replace('/', '--')}"

@@ -10,28 +10,35 @@ from ctxcert_agent.target import Target
 
 
 def _addresses(backend: str | None) -> list[str]:
-    if (listed := os.environ.get("CTXCERT_SEARCH")) is not None:
+    """Return the URLs to try: those in CTXCERT_SEARCH, or else the usual ones of this backend or of all."""
+    listed = os.environ.get("CTXCERT_SEARCH")
+    if listed is not None:
         return [server_root(url) for url in listed.split()]
-    return [url for name, kind in BACKENDS.items() if backend in (None, name) and (url := kind.usual_url())]
+    urls = [kind.usual_url() for name, kind in BACKENDS.items() if backend in (None, name)]
+    return list(dict.fromkeys(url for url in urls if url))  # two kinds of backend may have the same usual port
 
 
 async def find_backend(target: Target) -> Target:
-    """Never a guess between two: a certification takes long, and would be of the wrong one."""
-    found, tried = [], []
+    """Return the target with the address and kind of the one backend that is running.
+
+    Finding several is an error: a certification takes long, and a guess could spend that time on the wrong one.
+    """
+    found = []
+    misses = []
     for url in _addresses(target.backend):
         candidate = replace(target, url=url)
         try:
             kind = await detect(candidate)
         except Failure as failure:
-            tried.append(str(failure))
+            misses.append(str(failure))
             continue
         if target.backend in (None, kind):
             found.append(replace(candidate, backend=kind))
         else:
-            tried.append(f"{url} is {kind}")
+            misses.append(f"{url} is {kind}")
     if len(found) > 1:
         listed = ", ".join(f"{each.backend} at {each.url}" for each in found)
         raise ConfigError(f"several backends are running ({listed}); choose one with --url or --backend")
     if not found:
-        raise CannotMeasure("\n  ".join(["no backend was found; start one, pass --url, or try --demo.", *tried]))
+        raise CannotMeasure("\n  ".join(["no backend was found; start one, pass --url, or try --demo.", *misses]))
     return found[0]

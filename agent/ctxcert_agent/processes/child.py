@@ -11,52 +11,61 @@ from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP
 from ctxcert_agent.failure import Failure
 
 _COMMAND_LIMIT_S = 60
+_STOP_LIMIT_S = 2
+_READ_BYTES = 64 * 2**10
+_STDERR_TAIL_BYTES = 4096
+_LONGEST_LINE_BYTES = 64 * 2**20
 
 
 class Child:
+    """A running child process, with the end of what it wrote to stderr."""
+
     def __init__(self, process: Process) -> None:
         assert process.stdout
         self.process = process
         self.stdout = process.stdout
-        self._tail = b""
+        self._stderr_tail = b""
         self._drain = asyncio.create_task(self._drain_stderr())
 
     async def _drain_stderr(self) -> None:
-        """contenox logs the whole conversation there, and blocks if nobody reads it."""
+        """Keep reading stderr. contenox logs the whole conversation there, and blocks if nobody reads it."""
         assert self.process.stderr
-        while data := await self.process.stderr.read(1 << 16):
-            self._tail = (self._tail + data)[-4096:]
+        while data := await self.process.stderr.read(_READ_BYTES):
+            self._stderr_tail = (self._stderr_tail + data)[-_STDERR_TAIL_BYTES:]
 
     async def last_words(self) -> str:
-        """Why it exited. Log lines are left out, since they may quote the prompt."""
+        """Wait for the process to exit, and return why it did. Log lines are left out: they may quote the prompt."""
         status = await self.process.wait()
         await asyncio.wait([self._drain], timeout=1)
-        lines = self._tail.decode(errors="replace").splitlines()
+        lines = self._stderr_tail.decode(errors="replace").splitlines()
         errors = [line for line in lines if line.lower().startswith(("error", "panic", "fatal"))]
         return errors[-1] if errors else f"exit status {status}"
 
     async def stop(self) -> None:
+        """Kill the process, and wait briefly for it to end."""
         with contextlib.suppress(ProcessLookupError):
             self.process.kill()
         if self.process.stdin:
             self.process.stdin.close()
-        # A process counts as over only when its pipes are, and a grandchild could hold those open.
+        # asyncio sees a process end only when its pipes are closed, and a grandchild could hold those open.
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(2):
+            async with asyncio.timeout(_STOP_LIMIT_S):
                 await self.stdout.read()
                 await self.process.wait()
         self._drain.cancel()
 
 
 def environment(home: Path) -> dict[str, str]:
-    """Next to nothing is inherited: the operator's keys, proxies and CONTENOX_ settings stay out."""
+    """Return a bare environment for a child, without the operator's keys, proxies and CONTENOX_ settings."""
     return {"HOME": str(home), "PATH": os.environ.get("PATH", os.defpath), "NO_COLOR": "1"}
 
 
 async def start(argv: Sequence[str | Path], cwd: Path, env: dict[str, str], talk: bool = False) -> Child:
+    """Start a program. With `talk`, its stdin is a pipe that we can write to."""
+    stdin = PIPE if talk else DEVNULL
     try:
         process = await asyncio.create_subprocess_exec(
-            *argv, cwd=cwd, env=env, stdin=PIPE if talk else DEVNULL, stdout=PIPE, stderr=PIPE, limit=64 << 20
+            *argv, cwd=cwd, env=env, stdin=stdin, stdout=PIPE, stderr=PIPE, limit=_LONGEST_LINE_BYTES
         )
     except OSError as error:
         raise Failure(ERROR_KIND_SETUP, f"cannot start {argv[0]}: {error.strerror}") from None
@@ -64,13 +73,14 @@ async def start(argv: Sequence[str | Path], cwd: Path, env: dict[str, str], talk
 
 
 async def output_of(argv: Sequence[str | Path], cwd: Path, env: dict[str, str]) -> str:
-    """Run a command that must succeed."""
+    """Run a command that must succeed, and return its stdout."""
     command = " ".join(str(word) for word in argv[:3])
     child = await start(argv, cwd, env)
     try:
         async with asyncio.timeout(_COMMAND_LIMIT_S):
             output = await child.stdout.read()
-            if await child.process.wait():
+            status = await child.process.wait()
+            if status != 0:
                 raise Failure(ERROR_KIND_SETUP, f"`{command}` failed: {await child.last_words()}")
     except TimeoutError:
         raise Failure(ERROR_KIND_SETUP, f"`{command}` did not end within {_COMMAND_LIMIT_S} s") from None

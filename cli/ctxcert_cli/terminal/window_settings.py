@@ -5,54 +5,59 @@ import shlex
 from ctxcert.facts import number_of, text_of
 from ctxcert.text.times import format_moment
 from ctxcert.text.units import format_tokens
-from ctxcert.tiers import RESERVE_TOKENS
 from ctxcert.v1.record_pb2 import Record
+from ctxcert_agent.backends.base import Backend, WindowVariable
+from ctxcert_agent.backends.registry import BACKENDS
 from ctxcert_aggregator.report.text import printable
 
 _NEW_CELL = "That makes another cell, which has to be certified again. The chain's limit alone does not."
 
 
 def settings_for(record: Record) -> str:
-    """As lines for a POSIX shell. What has to be done elsewhere is a comment."""
-    facts, tokens = record.cell.facts, record.certified_context
-    backend, model = text_of(facts, "backend") or "", text_of(facts, "model_name") or ""
-    until, contenox = format_moment(record.expires_at), text_of(facts, "contenox_version")
+    """Return the settings as lines for a POSIX shell. What has to be done elsewhere is a comment."""
+    facts = record.cell.facts
+    tokens = record.certified_context
+    backend_name = text_of(facts, "backend") or ""
+    model = text_of(facts, "model_name") or ""
+    until = format_moment(record.expires_at)
+    contenox = text_of(facts, "contenox_version")
     lines = [
-        _note(f"{model} on {backend}: {format_tokens(tokens)} ({record.latency_tier})."),
-        _note(f"From certificate {record.sequence}, valid until {until}, through contenox {contenox}."),
+        _comment(f"{model} on {backend_name}: {format_tokens(tokens)} ({record.latency_tier})."),
+        _comment(f"From certificate {record.sequence}, valid until {until}, through contenox {contenox}."),
         f"contenox config set default-model -- {shlex.quote(printable(model))}",
     ]
-    if backend == "modeld":
-        return "\n".join([*lines, *_modeld(record)])
-    limit = _note(f'In your chain, set "token_limit": {tokens}. contenox applies it to its own estimate of the prompt.')
-    return "\n".join([*lines, limit, *_server(record, backend)])
+    backend = BACKENDS.get(backend_name, Backend)  # a newer agent's record may name one that this release lacks
+    if variable := backend.window_variable(tokens, text_of(facts, "backend_settings")):
+        lines += _caller_lines(variable)
+    else:
+        lines += _server_lines(record, backend_name, backend)
+    return "\n".join(lines)
 
 
-def _modeld(record: Record) -> list[str]:
-    lines = [
-        _note(f"For contenox, which keeps {RESERVE_TOKENS} tokens back and asks modeld for the rest."),
-        _note("Keep it out of modeld's own environment, where it would override every request. OpenVINO ignores it."),
-        f"export CONTENOX_LLAMA_CTX={record.certified_context + RESERVE_TOKENS}",
-    ]
-    if "CONTENOX_LLAMA_CTX" in (text_of(record.cell.facts, "backend_settings") or ""):
-        lines.append(_note("This modeld does run with it, and opens that window whatever contenox asks."))
+def _caller_lines(variable: WindowVariable) -> list[str]:
+    """Return the lines for a backend that opens the window that contenox asks for."""
+    lines = [_comment(sentence) for sentence in variable.explanation]
+    lines.append(f"export {variable.name}={variable.value}")
+    if variable.warning:
+        lines.append(_comment(variable.warning))
     return lines
 
 
-def _server(record: Record, backend: str) -> list[str]:
-    tokens, window = record.certified_context, number_of(record.cell.facts, "window_tokens")
+def _server_lines(record: Record, backend_name: str, backend: type[Backend]) -> list[str]:
+    """Return the lines for a backend whose own settings decide the window."""
+    tokens = record.certified_context
+    window = number_of(record.cell.facts, "window_tokens")
     slots = int(number_of(record.cell.facts, "slots") or 1)
+    advice = [f'In your chain, set "token_limit": {tokens}. contenox applies it to its own estimate of the prompt.']
     if window == tokens:
-        return [_note(f"{backend} opens exactly this window already. Leave its settings as they are.")]
-    how = {
-        "llama-server": f"start it with --ctx-size {tokens * slots} --parallel {slots}",
-        "vllm": f"start it with --max-model-len {tokens}",
-        "ollama": f"start it with OLLAMA_CONTEXT_LENGTH={tokens}, and set no num_ctx in the Modelfile",
-    }.get(backend, f"set its window to {tokens} tokens")
-    now = f"opens {window:.0f} tokens" if window else "chooses its own window"
-    return [_note(f"{backend} {now}. For exactly {tokens}, {how}."), _note(_NEW_CELL)]
+        advice.append(f"{backend_name} opens exactly this window already. Leave its settings as they are.")
+    else:
+        at_present = f"opens {window:.0f} tokens" if window else "chooses its own window"
+        advice.append(f"{backend_name} {at_present}. For exactly {tokens}, {backend.how_to_set_window(tokens, slots)}.")
+        advice.append(_NEW_CELL)
+    return [_comment(text) for text in advice]
 
 
-def _note(text: str) -> str:
-    """A line break in a model's name would end the comment, and run the rest."""
+def _comment(text: str) -> str:
+    """Return a shell comment. A line break in a model's name is removed, or the shell would run what follows it."""
     return f"# {printable(text)}"

@@ -1,5 +1,6 @@
 """The check between runs reads again only what has changed, and misses no change."""
 
+import hashlib
 import os
 import time
 from unittest import mock
@@ -40,6 +41,21 @@ def test_a_file_is_read_again_only_when_it_has_changed(tmp_path, settled):
     path.unlink()
     with pytest.raises(FileNotFoundError):
         once(path)
+
+
+def test_weights_are_hashed_once_and_again_when_they_change(tmp_path, monkeypatch):
+    weights, reads, hash_file = tmp_path / "m.gguf", [], hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda *arguments: reads.append(1) or hash_file(*arguments))
+    weights.write_bytes(b"one")
+    before = weights.stat()
+
+    digests = [cache.weights_digest([weights], tmp_path) for _ in range(2)]
+    while weights.stat().st_ctime_ns == before.st_ctime_ns:
+        weights.write_bytes(b"two")
+        os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))  # as `cp -p` would
+
+    assert (digests, len(reads)) == ([f"sha256:{hashlib.sha256(b'one').hexdigest()}"] * 2, 1)
+    assert cache.weights_digest([weights], tmp_path) == f"sha256:{hashlib.sha256(b'two').hexdigest()}"
 
 
 def test_a_file_that_was_just_written_is_not_taken_to_be_at_rest(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from grpclib.encoding.base import CodecBase
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 
 from ctxcert.v1 import sample_pb2 as pb
-from ctxcert_agent.backends.modeld.calls import SERVICE, Call, failure_of
+from ctxcert_agent.backends.modeld.calls import SERVICE, Call, TimedMessage, failure_of
 from ctxcert_agent.backends.modeld.lease import Address, locate
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.wire.endpoint import unreachable
@@ -47,9 +47,11 @@ class Client:
     def close(self) -> None:
         if self._channel:
             self._channel.close()
-        self._channel = self._health = None
+        self._channel = None
+        self._health = None
 
     async def health(self) -> Any:
+        """Return modeld's Health reply, which is asked for once on each connection."""
         if self._health is None:
             health = await self._answer("Health", {}, ANSWER_LIMIT_S)
             instance = text_at(health, "instance_id")
@@ -59,17 +61,19 @@ class Client:
         return self._health
 
     async def ask(self, method: str, request: dict[str, Any], limit_s: float = ANSWER_LIMIT_S) -> Any:
+        """Call a method that has one reply, and return that reply. Any error raises a `Failure`."""
         await self.health()
         return await self._answer(method, request, limit_s)
 
     async def call(
         self, method: str, request: dict[str, Any], on_message: Callable[[float, Any], None] | None = None
     ) -> Call:
-        """An error that modeld returns is in the call. Not reaching modeld is raised."""
+        """Make a call and return it, with any error that modeld sent. Not reaching modeld raises a `Failure`."""
         if self._channel is None:
             endpoint = self.address.endpoint
             self._channel = Channel(endpoint.host, endpoint.port, codec=_JsonCodec())
-        # The fence goes in a header, and for some methods in the body as well.
+        # modeld refuses a call that is meant for another instance. It looks for the instance in a header, and for some
+        # methods in the body as well.
         owner = text_at(self._health, "instance_id")
         fence = {"x-contenox-owner-instance": owner} if owner else {}
         call = Call(method, time.monotonic(), request)
@@ -79,9 +83,10 @@ class Client:
             ) as stream:
                 await stream.send_message(request | {"owner_instance_id": owner}, end=True)
                 async for message in stream:
-                    call.messages.append((time.monotonic(), message))
+                    at = time.monotonic()
+                    call.messages.append(TimedMessage(at, message))
                     if on_message:
-                        on_message(*call.messages[-1])
+                        on_message(at, message)
         except GRPCError as error:
             call.error = error.message or error.status.name
         except (StreamTerminatedError, ProtocolError):

@@ -17,80 +17,115 @@ from ctxcert_agent.processes.child import output_of
 from ctxcert_agent.processes.local import LocalProcess
 from ctxcert_agent.wire.loose_json import number_at, parse, text_at
 
-_ON_ACCELERATOR = {"gpu": True, "igpu": True, "accel": True, "system": False, "cpu": False}
-_digest_once = unless_unchanged(file_digest, lambda path: [path])
+_VARIABLE_PREFIXES = ("CONTENOX_LLAMA_", "CONTENOX_OPENVINO_", "CONTENOX_MODELD_", "GGML_")
+_ACCELERATOR_KINDS = ("gpu", "igpu", "accel")
+_HOST_KINDS = ("system", "cpu")
+_cached_file_digest = unless_unchanged(file_digest, lambda path: [path])
 
 
 def hot_window(info: Any) -> int | None:
-    """Never the planner's figure: input beyond the hot window is accepted, and part of it then ignored."""
-    return int(number_at(info, "hot_context_tokens") or number_at(info, "effective_context") or 0) or None
+    """Return the window that the model attends to, from a Describe reply.
+
+    The planner's larger figure is never used: modeld accepts input beyond the hot window, and then ignores part of it.
+    """
+    tokens = number_at(info, "hot_context_tokens") or number_at(info, "effective_context") or 0
+    return int(tokens) or None
 
 
 def placement(engine: str, info: Any, all_layers: float | None) -> Placement | None:
-    """Zeros are left out of modeld's replies, so no layer count on an accelerator means no layers."""
-    on_accelerator = _ON_ACCELERATOR.get(text_at(info, "device_kind") or "")
-    if on_accelerator is None:
+    """Return how much of the model is on an accelerator, or None for a kind of device that we do not know."""
+    device_kind = text_at(info, "device_kind")
+    if device_kind in _HOST_KINDS:
+        return Placement(accelerator_share=0)
+    if device_kind not in _ACCELERATOR_KINDS:
         return None
-    if not on_accelerator or engine != "llama":  # OpenVINO puts a model on one device, whole
-        return Placement(accelerator_share=float(on_accelerator))
-    layers = number_at(info, "resolved_gpu_layers") or 0
+    if engine != "llama":  # OpenVINO puts the whole model on one device
+        return Placement(accelerator_share=1)
+    layers = number_at(info, "resolved_gpu_layers") or 0  # modeld leaves zeros out of its replies
     return Placement(accelerator_share=min(1, layers / all_layers) if all_layers else 0)
 
 
 def description_of(entry: Any, info: Any) -> Description:
-    """From a model's entry in ListModels, and its Describe with an automatic window."""
-    trained, sha256 = number_at(info, "model_max_context"), text_at(entry, "digest")
+    """Describe a model from its entry in ListModels, and from its Describe reply for an automatic window."""
+    trained_tokens = number_at(info, "model_max_context")
+    sha256 = text_at(entry, "digest")
     facts = known(
         FACT_SOURCE_BACKEND,
         model_name=text_at(entry, "name"),
         model_digest=f"sha256:{sha256}" if sha256 else None,
-        trained_tokens=trained,
-        window_tokens=trained,  # the most that it opens; each run asks for its own
+        trained_tokens=trained_tokens,
+        window_tokens=trained_tokens,  # the most that it opens; each run asks for its own
         slots=1,
         speculative="off",
     )
-    overhead = number_at(info, "overhead_bytes") or 0
-    figures = {name: number_at(info, name) for name in ("weights_bytes", "kv_bytes_per_token", "usable_bytes")}
-    return Description(facts, Capacity(overhead_bytes=overhead, **figures))
+    capacity = Capacity(
+        weights_bytes=number_at(info, "weights_bytes"),
+        kv_bytes_per_token=number_at(info, "kv_bytes_per_token"),
+        overhead_bytes=number_at(info, "overhead_bytes") or 0,
+        usable_bytes=number_at(info, "usable_bytes"),
+    )
+    return Description(facts, capacity)
 
 
 async def add_process(description: Description, process: LocalProcess, engine: str, info: Any, model: str) -> None:
-    env = process.environment
+    """Add modeld's local process to the description, with its facts and the model's files."""
     description.process = process
     description.facts |= known(
         FACT_SOURCE_PROCESS,
         backend_version=await _version(process, engine, info),
-        backend_settings=settings_of(process, "CONTENOX_LLAMA_", "CONTENOX_OPENVINO_", "CONTENOX_MODELD_", "GGML_"),
-        # OpenVINO picks the precision by device.
-        kv_precision=env.get("CONTENOX_LLAMA_KV_CACHE_TYPE") or "f16"
-        if env is not None and engine == "llama"
-        else None,
+        backend_settings=settings_of(process, *_VARIABLE_PREFIXES),
+        kv_precision=_kv_precision(process, engine),
     )
-    root = process.flag("--data-root", "-data-root") or (f"{env.get('HOME')}/.contenox" if env else None)
-    models = process.flag("--models-dir", "-models-dir") or (root and f"{root}/models")
-    folder = process.file(f"{models}/{model}") if models else None
-    if folder and engine == "llama":
-        description.weights = folder / "model.gguf"
-        if process.file(str(folder / "contenox-llama.json")):
-            description.notes.append("The model's contenox-llama.json is not applied; modeld's defaults are measured.")
-    elif folder:
+    folder = _model_folder(process, model)
+    if folder is None:
+        return
+    if engine != "llama":
         description.weights = folder
+        return
+    description.weights = folder / "model.gguf"
+    if process.file(str(folder / "contenox-llama.json")):
+        description.notes.append("The model's contenox-llama.json is not applied; modeld's defaults are measured.")
 
 
-async def _version(process: LocalProcess, engine: str, info: Any) -> str | None:
-    """The wire has no version. The program is asked only if it is our own user's, since that means running it."""
-    program = process.own_program()
-    if program is None:
-        return await asyncio.to_thread(_program_digest, process.pids[0])
-    with contextlib.suppress(Failure):
-        version = text_at(parse(await output_of([program, "version", "--json"], Path("/"), {})), "version")
-        runtime = " ".join(filter(None, (text_at(info, "runtime_name") or engine, text_at(info, "runtime_digest"))))
-        return f"{version} ({runtime})" if version else None
+def _kv_precision(process: LocalProcess, engine: str) -> str | None:
+    if engine != "llama" or process.environment is None:  # OpenVINO picks the precision by device
+        return None
+    return process.variable("CONTENOX_LLAMA_KV_CACHE_TYPE") or "f16"
+
+
+def _model_folder(process: LocalProcess, model: str) -> Path | None:
+    if models_dir := process.flag("--models-dir", "-models-dir"):
+        return process.file(f"{models_dir}/{model}")
+    if data_root := process.flag("--data-root", "-data-root"):
+        return process.file(f"{data_root}/models/{model}")
+    if process.environment:
+        return process.file(f"{process.variable('HOME')}/.contenox/models/{model}")
     return None
 
 
+async def _version(process: LocalProcess, engine: str, info: Any) -> str | None:
+    """Return modeld's version, or else the digest of its program. Its API reports no version.
+
+    Asking the program means running it, so that is done only if it belongs to our own user.
+    """
+    program = process.own_program()
+    if program is None:
+        return await asyncio.to_thread(_program_digest, process.pids[0])
+    try:
+        output = await output_of([program, "version", "--json"], Path("/"), {})
+    except Failure:
+        return None
+    version = text_at(parse(output), "version")
+    if not version:
+        return None
+    runtime = text_at(info, "runtime_name") or engine
+    if runtime_digest := text_at(info, "runtime_digest"):
+        runtime += f" {runtime_digest}"
+    return f"{version} ({runtime})"
+
+
 def _program_digest(pid: int) -> str | None:
-    """Unlike a version that the operator declares, this changes with an upgrade."""
+    """Return the digest of a process's executable. Unlike a declared version, it changes with an upgrade."""
     with contextlib.suppress(OSError):
-        return "sha256:" + _digest_once(Path(f"/proc/{pid}/exe"))
+        return "sha256:" + _cached_file_digest(Path(f"/proc/{pid}/exe"))
     return None

@@ -11,28 +11,34 @@ from ctxcert.v1 import sample_pb2 as pb
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.wire.endpoint import Endpoint
 
+LEASE_FILE = "modeld.lease"
+
 
 def usual_lease() -> Path:
-    return Path(os.environ.get("CONTENOX_DATA_ROOT") or Path.home() / ".contenox").absolute() / "modeld.lease"
+    """Return where modeld writes its lease by default."""
+    data_root = os.environ.get("CONTENOX_DATA_ROOT") or Path.home() / ".contenox"
+    return Path(data_root).absolute() / LEASE_FILE
 
 
 @dataclass(frozen=True)
 class Address:
     endpoint: Endpoint
-    instance: str | None = None  # the one that the lease promises
+    instance: str | None = None  # the daemon that holds the lease, if there is a lease
 
 
 def locate(url: str, now: datetime) -> Address:
-    """From `file:///path/to/modeld.lease`, or from a host and port."""
+    """Return modeld's address, from `file:///path/to/modeld.lease` or from a URL with a host and port."""
     parts = urlsplit(url)
     if parts.scheme != "file":
         return Address(Endpoint(parts.hostname or "", parts.port or 80))
     path = Path(unquote(parts.path))
     try:
         lease = json.loads(path.read_bytes())
-        expiry = datetime.fromisoformat(lease["renewed_at"]) + timedelta(microseconds=lease["ttl"] / 1000)
+        lifetime = timedelta(microseconds=lease["ttl"] / 1000)  # the lease counts in nanoseconds
+        expiry = datetime.fromisoformat(lease["renewed_at"]) + lifetime
         host, _, port = lease["meta"]["endpoint"].rpartition(":")
-        address = Address(Endpoint(host.strip("[]") or "127.0.0.1", int(port)), lease["instance_id"])
+        endpoint = Endpoint(host.strip("[]") or "127.0.0.1", int(port))
+        address = Address(endpoint, lease["instance_id"])
         expired = expiry < now
     except OSError as error:
         raise Failure(pb.ERROR_KIND_UNREACHABLE, f"cannot read modeld's lease {path}: {error.strerror}") from None

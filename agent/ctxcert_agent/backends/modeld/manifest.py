@@ -8,8 +8,12 @@ from ctxcert_agent.wire.reply import Message
 
 
 def split(messages: Sequence[Message]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The first message is the system's. Key case is mixed, and modeld ignores a key in the wrong one."""
-    segments, offset = [], 0
+    """Return the prefix, which is the first message, and the suffix, which is the rest.
+
+    The keys mix upper and lower case on purpose: modeld ignores a key in the wrong case.
+    """
+    segments = []
+    offset = 0
     for message in messages:
         end = offset + len(message["content"].encode())  # bytes, not characters
         # Any kind but a chat role makes modeld drop the prefix without an error.
