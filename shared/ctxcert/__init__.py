@@ -15,11 +15,17 @@ __version__ = "0.2.0"
 
 __all__ = ["Advice", "Choice", "Client", "Expected", "__version__"]
 
-_HOMES = {"Advice": "advice", "Expected": "advice", "Choice": "client", "Client": "client"}
+_MODULE_OF = {
+    "Advice": "ctxcert.reader.advice",
+    "Expected": "ctxcert.reader.advice",
+    "Choice": "ctxcert.reader.client",
+    "Client": "ctxcert.reader.client",
+}
 
 
 def __getattr__(name: str) -> object:
-    """Importing gRPC takes longer than all of `ctxcert --help`."""
-    if name not in _HOMES:
+    """Import an export on its first use, since importing gRPC takes longer than all of `ctxcert --help`."""
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'ctxcert' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"ctxcert.reader.{_HOMES[name]}"), name)
+    module = importlib.import_module(_MODULE_OF[name])
+    return getattr(module, name)

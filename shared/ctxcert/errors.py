@@ -2,7 +2,7 @@
 
 
 class ExpectedError(Exception):
-    """Its text is the problem, followed by the fix if one is given. Both can also be read separately."""
+    """An error for the user. Its text is the problem and then the fix, if any; each can also be read alone."""
 
     exit_status = 3
 

@@ -7,10 +7,10 @@ RESERVE_TOKENS = 64
 
 
 def tolerance_tokens(tier_tokens: int) -> int:
-    """How far prompt plus output cap may fall short of the tier."""
+    """Return how far the prompt and the output cap together may fall short of the tier."""
     return max(128, tier_tokens // 100)
 
 
 def thought(sample: Sample) -> bool:
-    """Whether the model reasoned. How much of that stays in the next prompt cannot be known beforehand."""
+    """Return whether the model reasoned. How much reasoning stays in the next prompt cannot be known beforehand."""
     return sample.ended_while_thinking or sample.first_answer_ms > sample.first_output_ms

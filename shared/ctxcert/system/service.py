@@ -14,31 +14,44 @@ from structlog.typing import EventDict, Processor
 
 
 def configure_logs(level: str) -> None:
-    """JSON lines, except on a terminal."""
-    # Names come from other programs. As reprs, they cannot steer the terminal.
-    console = structlog.dev.ConsoleRenderer(colors=not os.environ.get("NO_COLOR"), repr_native_str=True)
-    renderers: list[Processor] = [_escape_traceback, console] if sys.stderr.isatty() else [JSONRenderer()]
+    """Log to stderr, as JSON lines unless it is a terminal."""
     structlog.configure(
         processors=[
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso"),
             structlog.processors.format_exc_info,
-            *renderers,
+            *_renderers(),
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=lambda *_: _Stderr(),
     )
 
 
+def _renderers() -> list[Processor]:
+    if not sys.stderr.isatty():
+        return [JSONRenderer()]
+    # Names come from other programs. As reprs, they cannot send control codes to the terminal.
+    console = structlog.dev.ConsoleRenderer(colors=not os.environ.get("NO_COLOR"), repr_native_str=True)
+    return [_escape_traceback, console]
+
+
 def _escape_traceback(_logger: object, _level: str, event: EventDict) -> EventDict:
-    """An error's message may quote another program. Indented, a line of that cannot pass for an entry."""
+    """Escape and indent a traceback. It may quote another program, whose lines must not look like log entries."""
     if "exception" in event:
-        text = "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in event["exception"])
+        text = "".join(_escaped(character) for character in event["exception"])
         event["exception"] = textwrap.indent(text, "  ")
     return event
 
 
+def _escaped(character: str) -> str:
+    if character.isprintable() or character == "\n":
+        return character
+    return ascii(character).strip("'")
+
+
 class _Stderr:
+    """A logger that writes each line straight to stderr."""
+
     def write(self, line: str) -> None:
         with contextlib.suppress(OSError):  # a log on a full disk must not stop the service
             os.write(2, line.encode(errors="replace") + b"\n")
@@ -47,26 +60,32 @@ class _Stderr:
 
 
 async def run_together(*work: Coroutine[None, None, None]) -> None:
-    """The first error ends them all, and is raised as itself and not in a group."""
+    """Run coroutines side by side. The first error ends them all, and is raised as itself and not in a group."""
     try:
         async with asyncio.TaskGroup() as tasks:
-            for each in work:
-                tasks.create_task(each)
+            for coroutine in work:
+                tasks.create_task(coroutine)
     except ExceptionGroup as group:
-        raise group.exceptions[0] from group.exceptions[0].__cause__
+        first = group.exceptions[0]
+        raise first from first.__cause__
 
 
 async def report_to_systemd() -> None:
     """Say that we are ready, then feed the watchdog from the event loop, so that a stuck loop is restarted."""
-    address = os.environ.pop("NOTIFY_SOCKET", "")  # children must not speak for us
+    address = os.environ.pop("NOTIFY_SOCKET", "")  # removed, so that child processes cannot report as us
     watchdog_s = int(os.environ.pop("WATCHDOG_USEC", 0)) / 1e6
-    if address:
-        _notify(address, b"READY=1")
-    while address and watchdog_s:
+    if not address:
+        return
+    _notify(address, b"READY=1")
+    if not watchdog_s:
+        return
+    while True:
         _notify(address, b"WATCHDOG=1")
         await asyncio.sleep(watchdog_s / 3)
 
 
 def _notify(address: str, message: bytes) -> None:
+    if address.startswith("@"):  # systemd's way to write an abstract socket
+        address = "\0" + address.removeprefix("@")
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel, contextlib.suppress(OSError):
-        channel.sendto(message, socket.MSG_DONTWAIT, "\0" + address[1:] if address.startswith("@") else address)
+        channel.sendto(message, socket.MSG_DONTWAIT, address)

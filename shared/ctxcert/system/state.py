@@ -18,7 +18,7 @@ KEYS_FILE = "keys.pem"  # beside an agent's socket
 
 @contextlib.contextmanager
 def own(state_dir: Path) -> Iterator[None]:
-    """Two at once would write the same files, and spoil each other's timings."""
+    """Create and lock a state directory. Two owners would write the same files, and spoil each other's timings."""
     try:
         state_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
         lock = (state_dir / "lock").open("w")
@@ -28,29 +28,36 @@ def own(state_dir: Path) -> Iterator[None]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise CannotMeasure(f"another ctxcert is using {state_dir}; stop it or wait for it to finish") from None
+            raise CannotMeasure(f"another ctxcert is using {state_dir}", "stop it or wait for it to finish") from None
         yield
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A private file to fill. It takes the place of `path` once it is on the disk."""
+    """Yield a private file to fill. It takes the place of `path` once it is on the disk."""
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".partial-")
+    partial = Path(name)
     try:
-        yield Path(name)
+        yield partial
         os.fsync(descriptor)
-        Path(name).replace(path)
+        partial.replace(path)
     finally:
         os.close(descriptor)
-        Path(name).unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
+        partial.unlink(missing_ok=True)
+    _sync_folder(path.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Write a folder's entries to the disk, so that a rename in it survives a crash."""
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(folder)
+        os.fsync(descriptor)
     finally:
-        os.close(folder)
+        os.close(descriptor)
 
 
 def write_durably(path: Path, data: bytes, mode: int = 0o600) -> None:
+    """Write a file so that, after any crash, it holds either the old data or all of the new."""
     with replacing(path) as partial:
         partial.write_bytes(data)
         partial.chmod(mode)

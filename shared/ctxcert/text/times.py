@@ -6,9 +6,14 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 
 def stamp(moment: datetime | None) -> Timestamp | None:
-    return Timestamp(seconds=int(moment.timestamp()), nanos=moment.microsecond * 1000) if moment else None
+    """Return a moment as a proto timestamp. None stays None, which leaves a field unset."""
+    if moment is None:
+        return None
+    return Timestamp(seconds=int(moment.timestamp()), nanos=moment.microsecond * 1000)
 
 
 def format_moment(moment: datetime | Timestamp) -> str:
-    moment = moment.ToDatetime(UTC) if isinstance(moment, Timestamp) else moment.astimezone(UTC)
-    return f"{moment:%Y-%m-%d %H:%M} UTC"
+    """Return a moment in UTC, to the minute."""
+    if isinstance(moment, Timestamp):
+        moment = moment.ToDatetime(UTC)
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC"

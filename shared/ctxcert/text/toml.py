@@ -23,6 +23,7 @@ class Section(BaseModel):
 
 
 def load_toml(path: Path, model: type[Model]) -> Model:
+    """Read and validate a file. Raise ConfigError with one line for each problem."""
     text = read_text(path)
     try:
         return model.model_validate(tomllib.loads(text))
@@ -34,18 +35,25 @@ def load_toml(path: Path, model: type[Model]) -> Model:
 
 
 def _quote_line(text: str, message: str) -> str:
+    """Return the line that a parser's message points at, after a colon. Empty if it points at none."""
     match = re.search(r"at line (\d+)", message)
-    return ": " + text.split("\n")[int(match[1]) - 1].strip() if match else ""
+    if not match:
+        return ""
+    line_number = int(match[1])
+    return ": " + text.split("\n")[line_number - 1].strip()
 
 
 def _explain(path: Path, text: str, model: type[BaseModel], problem: ErrorDetails) -> str:
+    """Return one of pydantic's problems in our own words, after its file and line."""
     location = problem["loc"]
-    key = ".".join(str(part) for part in location if isinstance(part, str))
+    key = ".".join(part for part in location if isinstance(part, str))
     line = _line_of(text, location)
     where = f"{path}, line {line}" if line else str(path)
     if problem["type"] == "extra_forbidden":
         nearest = difflib.get_close_matches(str(location[-1]).lower(), _keys_at(model, location), n=1, cutoff=0)
-        return f"{where}: unknown key {key}" + (f"; the nearest is {nearest[0]}" if nearest else "")
+        if nearest:
+            return f"{where}: unknown key {key}; the nearest is {nearest[0]}"
+        return f"{where}: unknown key {key}"
     if problem["type"] == "value_error":
         return f"{where}: {key}: {problem['ctx']['error']}"
     if problem["type"] == "missing":
@@ -55,30 +63,46 @@ def _explain(path: Path, text: str, model: type[BaseModel], problem: ErrorDetail
     return f"{where}: {key} {problem['msg'].removeprefix('Input ')}, not {problem['input']!r}"
 
 
-def _keys_at(model: Any, location: Location) -> list[str]:
-    """The keys allowed in the table that holds `location`."""
+def _keys_at(model: type[BaseModel], location: Location) -> list[str]:
+    """Return the keys allowed in the table that holds `location`."""
+    table: Any = model
     for part in location[:-1]:
-        fields = getattr(model, "model_fields", None)
-        model = fields[part].annotation if fields else get_args(model)[-1]
-        if type(None) in get_args(model):
-            model = get_args(model)[0]
-    return list(getattr(model, "model_fields", ()))
+        table = _type_inside(table, part)
+    return list(getattr(table, "model_fields", ()))
+
+
+def _type_inside(container: Any, part: str | int) -> Any:
+    """Return the type of a model's field, or of the values of a list or a dict, without any `| None`."""
+    fields = getattr(container, "model_fields", None)
+    inner = fields[part].annotation if fields else get_args(container)[-1]
+    if type(None) in get_args(inner):
+        return get_args(inner)[0]
+    return inner
 
 
 def _line_of(text: str, location: Location) -> int | None:
-    """tomllib keeps no positions, so find the shortest run of lines that already holds the key."""
+    """Return the line on which a key starts.
+
+    tomllib keeps no positions, so this finds the shortest beginning of the file that already holds the key.
+    """
     lines = text.split("\n")
     start = 1
     for count in range(1, len(lines) + 1):
         try:
-            value: Any = tomllib.loads("\n".join(lines[:count]))
+            document = tomllib.loads("\n".join(lines[:count]))
         except tomllib.TOMLDecodeError:
             continue  # inside a value that spans lines
-        try:
-            for part in location:
-                value = value[part]
-        except (LookupError, TypeError):
-            start = count + 1
-        else:
+        if _holds(document, location):
             return start
+        start = count + 1
     return None
+
+
+def _holds(document: dict[str, Any], location: Location) -> bool:
+    value: Any = document
+    try:
+        for part in location:
+            value = value[part]
+    except (LookupError, TypeError):
+        return False
+    return True

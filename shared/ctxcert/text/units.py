@@ -11,22 +11,30 @@ def parse_tokens(text: str) -> int:
     match = _TOKENS.fullmatch(text.strip())
     if not match:
         raise ValueError(f"{text!r} is not a token count; write a whole number such as 32768 or 32k")
-    return int(match[1]) * _TOKEN_UNITS[match[2].lower()]
+    number, unit = match.groups()
+    return int(number) * _TOKEN_UNITS[unit.lower()]
 
 
 def format_tokens(tokens: int) -> str:
-    return f"{tokens // 1024}k" if tokens and tokens % 1024 == 0 else str(tokens)
+    """Return `32k` for a multiple of 1024, and the plain number otherwise."""
+    if tokens and tokens % 1024 == 0:
+        return f"{tokens // 1024}k"
+    return str(tokens)
 
 
 def format_ms(ms: float) -> str:
+    """Return a time in ms or s, to about three digits."""
     if ms < 100:
         return f"{ms:.3g} ms"
     if ms < 1000:
         return f"{ms:.0f} ms"
-    return f"{ms / 1000:.3g} s" if ms < 100_000 else f"{ms / 1000:.0f} s"
+    if ms < 100_000:
+        return f"{ms / 1000:.3g} s"
+    return f"{ms / 1000:.0f} s"
 
 
 def format_bytes(size: float) -> str:
+    """Return a size in the largest binary unit that fits."""
     for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if size >= scale:
             return f"{size / scale:.1f} {unit}"
