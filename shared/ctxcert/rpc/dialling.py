@@ -6,13 +6,17 @@ from typing import TypeVar
 
 import grpc
 
-from ctxcert.rpc.network import client_options, tls_options
+from ctxcert.rpc.options import client_options, tls_options
 
 Reply = TypeVar("Reply")
 _CONNECT_LIMIT_S = 3
+# The codes of a call that got no answer, as opposed to a refusal.
+NO_ANSWER = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 
 
 class CallFailed(Exception):
+    """A server refused the call, or none answered."""
+
     def __init__(self, code: grpc.StatusCode, details: str) -> None:
         super().__init__(details)
         self.code = code
@@ -26,21 +30,29 @@ def call(
     *,
     repeatable: bool = True,
 ) -> Reply:
-    """A call that is not repeatable goes to the next address only if it was never sent."""
-    deadline, problems = time.monotonic() + limit_s, []
+    """Return the reply of the first address that answers. `rpc` is given a channel and its time limit.
+
+    A call that is not repeatable goes to the next address only if it was never sent.
+    """
+    deadline = time.monotonic() + limit_s
+    problems = []
     for position, address in enumerate(addresses):
-        left_s, untried = max(0, deadline - time.monotonic()), len(addresses) - position
+        untried = len(addresses) - position
+        left_s = max(0, deadline - time.monotonic())
+        share_s = left_s / untried
         with _channel(address, credentials) as channel:
             try:
-                if not repeatable and untried > 1:
-                    grpc.channel_ready_future(channel).result(min(_CONNECT_LIMIT_S, left_s / untried))
-                return rpc(channel, left_s / untried if repeatable else left_s)
+                if repeatable:
+                    return rpc(channel, share_s)
+                if untried > 1:
+                    grpc.channel_ready_future(channel).result(min(_CONNECT_LIMIT_S, share_s))
+                return rpc(channel, left_s)
             except grpc.FutureTimeoutError:
                 problems.append(f"{address}: no connection")
             except grpc.RpcError as error:
-                code, details = error.code(), error.details() or ""
-                if code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-                    raise CallFailed(code, details) from None
+                details = error.details() or ""
+                if error.code() not in NO_ANSWER:
+                    raise CallFailed(error.code(), details) from None
                 problems.append(f"{address}: {details}")
                 if not repeatable:
                     break

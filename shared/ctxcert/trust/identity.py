@@ -13,12 +13,14 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 
 from ctxcert.errors import ConfigError
-from ctxcert.rpc.network import tls_options
+from ctxcert.rpc.options import tls_options
 from ctxcert.system.state import write_durably
 from ctxcert.v1.identity_service_pb2 import RenewRequest
 from ctxcert.v1.identity_service_pb2_grpc import IdentityServiceStub
 
 IDENTITY_FILE = "identity.pem"  # the key and its certificate, so that one rename replaces both
+_ADDRESS_FILE = "address"
+_CA_FILE = "ca.pem"
 CALL_LIMIT_S = 20
 
 
@@ -27,6 +29,7 @@ def new_key() -> ec.EllipticCurvePrivateKey:
 
 
 def key_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
+    """Return a private key as unencrypted PEM."""
     return key.private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
@@ -40,34 +43,43 @@ def read_key(pem: bytes) -> ec.EllipticCurvePrivateKey:
 
 
 def signing_request(key: ec.EllipticCurvePrivateKey) -> str:
+    """Return a certificate signing request as PEM. It has no subject, since the aggregator decides that."""
     request = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([])).sign(key, hashes.SHA256())
     return request.public_bytes(serialization.Encoding.PEM).decode()
 
 
 def pin_of(key: CertificatePublicKeyTypes) -> str:
+    """Return the digest by which a join string names the CA's key."""
     der = key.public_bytes(serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo)
     return hashlib.sha256(der).hexdigest()
 
 
 def subject_part(certificate: x509.Certificate, part: x509.ObjectIdentifier) -> str:
-    return "".join(str(found.value) for found in certificate.subject.get_attributes_for_oid(part))
+    """Return one attribute of a certificate's subject, such as its common name. Empty if it has none."""
+    attributes = certificate.subject.get_attributes_for_oid(part)
+    return "".join(str(attribute.value) for attribute in attributes)
 
 
 def is_due(certificate: x509.Certificate, now: datetime) -> bool:
-    """At half-life, so that a workstation can sleep through the other half."""
-    start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
+    """Return whether to renew a certificate. That is at half its life, so a workstation can sleep through the rest."""
+    start = certificate.not_valid_before_utc
+    end = certificate.not_valid_after_utc
     return now >= start + (end - start) / 2
 
 
 def tls_channel(address: str, ca: bytes, pem: bytes | None = None) -> grpc.aio.Channel:
-    return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(ca, pem, pem), tls_options())
+    """Return a channel to an aggregator that `ca` signed for. `pem` is our own key and certificate, if we have one."""
+    credentials = grpc.ssl_channel_credentials(root_certificates=ca, private_key=pem, certificate_chain=pem)
+    return grpc.aio.secure_channel(address, credentials, tls_options())
 
 
 @dataclass(frozen=True)
 class Identity:
+    """All that a node or a user needs to call the aggregator."""
+
     address: str  # of the aggregator
     ca: bytes
-    pem: bytes
+    pem: bytes  # the private key and its certificate
     fallbacks: tuple[str, ...] = ()  # the addresses of its other replicas
 
     @property
@@ -75,14 +87,16 @@ class Identity:
         return [self.address, *self.fallbacks]
 
     def at(self, addresses: Sequence[str]) -> "Identity":
+        """Return this identity with other addresses, of which the first is tried first."""
         return replace(self, address=addresses[0], fallbacks=tuple(addresses[1:]))
 
     def at_next_address(self) -> "Identity":
+        """Return this identity with its first address moved to the end."""
         return self.at([*self.fallbacks, self.address])
 
     @property
     def credentials(self) -> grpc.ChannelCredentials:
-        return grpc.ssl_channel_credentials(self.ca, self.pem, self.pem)
+        return grpc.ssl_channel_credentials(root_certificates=self.ca, private_key=self.pem, certificate_chain=self.pem)
 
     @property
     def certificate(self) -> x509.Certificate:
@@ -96,15 +110,19 @@ class Identity:
         return tls_channel(self.address, self.ca, self.pem)
 
     def save_addresses(self, folder: Path) -> None:
-        write_durably(folder / "address", "".join(f"{address}\n" for address in self.addresses).encode())
+        lines = "".join(f"{address}\n" for address in self.addresses)
+        write_durably(folder / _ADDRESS_FILE, lines.encode())
 
     def save(self, folder: Path) -> None:
         self.save_addresses(folder)
-        write_durably(folder / "ca.pem", self.ca)
+        write_durably(folder / _CA_FILE, self.ca)
         write_durably(folder / IDENTITY_FILE, self.pem)
 
     async def renewed(self, folder: Path) -> "Identity":
-        """The old one stays good until it ends, so a lost answer or a full disk locks nobody out."""
+        """Get a certificate for a new key, save it and return the new identity.
+
+        The old one stays good until it ends, so a lost answer or a full disk locks nobody out.
+        """
         key = new_key()
         async with self.channel() as channel:
             request = RenewRequest(signing_request=signing_request(key))
@@ -114,18 +132,20 @@ class Identity:
         return renewed
 
 
-def load_identity(folder: Path, remedy: str) -> Identity:
+def load_identity(folder: Path, fix: str) -> Identity:
+    """Read the identity in a folder. If it is missing or damaged, raise ConfigError with this fix."""
     try:
         pem = (folder / IDENTITY_FILE).read_bytes()
-        address, *fallbacks = (folder / "address").read_text().split()
-        identity = Identity(address, (folder / "ca.pem").read_bytes(), pem, tuple(fallbacks))
+        address, *fallbacks = (folder / _ADDRESS_FILE).read_text().split()
+        ca = (folder / _CA_FILE).read_bytes()
+        # Parsed only to find damage now, and not in the middle of a call.
         read_key(pem)
         x509.load_pem_x509_certificate(pem)
-        x509.load_pem_x509_certificate(identity.ca)
+        x509.load_pem_x509_certificate(ca)
     except FileNotFoundError:
-        raise ConfigError(f"{folder} holds no identity", remedy) from None
+        raise ConfigError(f"{folder} holds no identity", fix) from None
     except OSError as error:
         raise ConfigError(f"cannot read the identity in {folder}: {error.strerror}", "try as root") from None
     except (ValueError, TypeError):
-        raise ConfigError(f"the identity in {folder} is damaged", remedy) from None
-    return identity
+        raise ConfigError(f"the identity in {folder} is damaged", fix) from None
+    return Identity(address=address, ca=ca, pem=pem, fallbacks=tuple(fallbacks))

@@ -14,7 +14,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from ctxcert.errors import CannotMeasure, ConfigError
-from ctxcert.rpc.network import split_address
+from ctxcert.rpc.addresses import split_address
+from ctxcert.rpc.dialling import NO_ANSWER
 from ctxcert.system.state import write_durably
 from ctxcert.text.times import format_moment
 from ctxcert.trust import identity as identities
@@ -26,7 +27,7 @@ from ctxcert.v1.identity_service_pb2_grpc import IdentityServiceStub
 @dataclass(frozen=True)
 class JoinString:
     address: str
-    pin: str
+    pin: str  # of the aggregator's CA
     secret: str = field(repr=False)
 
     def __str__(self) -> str:
@@ -35,18 +36,23 @@ class JoinString:
 
 def parse_join_string(text: str) -> JoinString:
     match = re.fullmatch(r"ctxcert://([^/]+)/([0-9a-f]{64})/([0-9a-f]{32})", text.strip())
+    if not match or not _is_address(match[1]):
+        raise ConfigError("that is not a whole join string", "`ctxcert token create` prints one that starts ctxcert://")
+    return JoinString(address=match[1], pin=match[2], secret=match[3])
+
+
+def _is_address(text: str) -> bool:
     try:
-        split_address(match[1] if match else "")
+        split_address(text)
     except ValueError:
-        match = None
-    if not match:
-        raise ConfigError("that is not a whole join string; `ctxcert token create` prints one that starts ctxcert://")
-    return JoinString(*match.groups())
+        return False
+    return True
 
 
 async def join(token: JoinString, name: str, folder: Path, *, as_agent: bool) -> Identity:
+    """Trade a join string for an identity, and save that in `folder`."""
     ca = await asyncio.to_thread(_pinned_ca, token)
-    # The key is kept from before the call, so that after a lost answer the same command works again.
+    # The key is saved before the call, so that the same command works again if the answer is lost.
     pending = folder / "joining.key"
     try:
         if not pending.exists():
@@ -58,46 +64,54 @@ async def join(token: JoinString, name: str, folder: Path, *, as_agent: bool) ->
         async with identities.tls_channel(token.address, ca) as channel:
             grant = await IdentityServiceStub(channel).Join(request, timeout=CALL_LIMIT_S)
         pem = identities.key_pem(key) + grant.certificate.encode()
-        identity = Identity(grant.address, ca, pem, tuple(grant.fallbacks))
+        identity = Identity(address=grant.address, ca=ca, pem=pem, fallbacks=tuple(grant.fallbacks))
         identity.save(folder)
         pending.unlink()
     except OSError as error:
-        raise CannotMeasure(f"cannot write to {folder}: {error.strerror}; mend that and join again") from None
+        raise CannotMeasure(f"cannot write to {folder}: {error.strerror}", "mend that and join again") from None
     except grpc.aio.AioRpcError as error:
-        if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+        if error.code() in NO_ANSWER:
             raise CannotMeasure(f"could not join at {token.address}: {error.details()}") from None
         raise ConfigError(f"the aggregator refused: {error.details()}") from None
     return identity
 
 
 def _pinned_ca(token: JoinString) -> bytes:
-    """Nothing is sent on this connection. The secret goes only to a server that the pinned CA vouches for."""
+    """Fetch the CA certificate that the join string names, as PEM.
+
+    Nothing is sent on this connection. The secret later goes only to a server that this CA has signed for.
+    """
     chain = _offered_chain(token.address)
-    ca = next((each for each in chain if identities.pin_of(each.public_key()) == token.pin), None)
-    if ca is None:
+    pinned = [certificate for certificate in chain if identities.pin_of(certificate.public_key()) == token.pin]
+    if not pinned:
         raise ConfigError(
-            f"the server at {token.address} has another CA than the join string names, so the token was not sent; "
-            "check the address, or make a new token on that aggregator"
+            f"the server at {token.address} has another CA than the join string names, so the token was not sent",
+            "check the address, or make a new token on that aggregator",
         )
+    server = chain[0]
     now = datetime.now(UTC)
-    if not chain[0].not_valid_before_utc <= now <= chain[0].not_valid_after_utc:
-        raise CannotMeasure(f"this host's clock says {format_moment(now)}, far from the aggregator's; set it")
-    return ca.public_bytes(Encoding.PEM)
+    if not server.not_valid_before_utc <= now <= server.not_valid_after_utc:
+        raise CannotMeasure(f"this host's clock says {format_moment(now)}, far from the aggregator's", "set it")
+    return pinned[0].public_bytes(Encoding.PEM)
 
 
 def _offered_chain(address: str) -> list[x509.Certificate]:
+    """Return the certificates that a server shows, its own first. None of them is verified."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
     context.set_alpn_protocols(["h2"])
     try:
-        with socket.create_connection(split_address(address), CALL_LIMIT_S) as plain:
-            tls: Any = context.wrap_socket(plain)
-            with tls:
-                if hasattr(tls, "get_unverified_chain"):  # public from Python 3.13
-                    return [x509.load_der_x509_certificate(der) for der in tls.get_unverified_chain()]
-                chain = tls._sslobj.get_unverified_chain() or []
-                return [x509.load_pem_x509_certificate(each.public_bytes().encode()) for each in chain]
+        with socket.create_connection(split_address(address), CALL_LIMIT_S) as plain, context.wrap_socket(plain) as tls:
+            return _chain_of(tls)
     except (OSError, ValueError) as error:
         raise CannotMeasure(
-            f"cannot reach the aggregator's join port at {address}: {error}; check that it runs and the port is open"
+            f"cannot reach the aggregator's join port at {address}: {error}", "check that it runs and the port is open"
         ) from None
+
+
+def _chain_of(tls: Any) -> list[x509.Certificate]:
+    if hasattr(tls, "get_unverified_chain"):  # public from Python 3.13
+        return [x509.load_der_x509_certificate(der) for der in tls.get_unverified_chain()]
+    chain = tls._sslobj.get_unverified_chain() or []
+    return [x509.load_pem_x509_certificate(certificate.public_bytes().encode()) for certificate in chain]

@@ -1,0 +1,6 @@
+"""Fixed values that both ends of a connection use."""
+
+# The aggregator is known by its CA and this name, so that it can move to any address.
+SERVER_NAME = "aggregator.ctxcert.invalid"
+CLOCK_TOLERANCE_S = 60  # how far a node's clock may be from the aggregator's before that is reported
+USER_KEY = "ctxcert-user"  # metadata on the local socket: whom the audit log should name
