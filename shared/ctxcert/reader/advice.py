@@ -1,21 +1,22 @@
-"""From an answer to what a reader may rely on. Every figure is taken from the signed record, never from beside it."""
+"""From an answer to what a reader may rely on. Every figure is taken from the signed record, never from beside it.
 
-import hashlib
+clients/go/advice.go makes the same decisions in the same order.
+"""
+
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from ctxcert.answers import choose
+from ctxcert.answers.query import unmet, wanted_facts
+from ctxcert.answers.states import expiry_sentence
 from ctxcert.facts import text_of
 from ctxcert.messages import label, measured
+from ctxcert.reader import replay
+from ctxcert.reader.replay import Floors
 from ctxcert.trust import signing
 from ctxcert.trust.signing import Keys, Untrusted
 from ctxcert.v1.answer_pb2 import STATE_CERTIFIED, Answer, State
-from ctxcert.v1.certificate_pb2 import STATUS_REVOKED, STATUS_STALE, STATUS_SUPERSEDED
 from ctxcert.v1.certificate_service_pb2 import Query
-from ctxcert.v1.record_pb2 import Latency, Record
-
-Floors = dict[str, int]  # the lowest sequence number that is still believed, for each cell and each question
-_FINAL = (STATUS_STALE, STATUS_REVOKED, STATUS_SUPERSEDED)
+from ctxcert.v1.record_pb2 import Latency, Record, TierResult
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,10 @@ class Expected:
 
 @dataclass(frozen=True)
 class Advice:
-    """`tokens` is the context that may be advertised. It is 0 unless `state` is "certified"."""
+    """What a reader may rely on.
+
+    `tokens` is the context that may be advertised. It is 0 unless `state` is "certified".
+    """
 
     tokens: int
     state: str
@@ -43,49 +47,72 @@ class Advice:
 
 
 def advise(answer: Answer, query: Query, keys: Keys, floors: Floors, now: datetime) -> Advice:
-    """`floors` is raised by what the answer shows."""
-    state = label(State, answer.state) if answer.state in State.values() else "unspecified"
-    if answer.state != STATE_CERTIFIED and not answer.HasField("envelope"):
-        return Advice(0, state, answer.reason, answer.model, answer=answer)
+    """Verify an answer and return what may be concluded from it. This also raises `floors` by what it shows."""
+    is_certified = answer.state == STATE_CERTIFIED
+    if not is_certified and not answer.HasField("envelope"):
+        return _no_tokens(answer, _state_name(answer), answer.reason)
     try:
         record = signing.open_record(answer.envelope, signing.with_endorsed(keys, answer.endorsements))
-        if answer.state == STATE_CERTIFIED:
-            _check(record, answer, query, floors)
+        tier = _checked_tier(record, answer, query, floors) if is_certified else None
     except Untrusted as error:
-        return Advice(0, "untrusted", f"The record is refused: {error}.", answer.model, answer=answer)
-    for subject in _subjects(record, query)[: 1 + (answer.current or answer.state == STATE_CERTIFIED)]:
-        floors[subject] = max(floors.get(subject, 0), record.sequence + (answer.status in _FINAL))
-    if answer.state != STATE_CERTIFIED:
-        return Advice(0, state, answer.reason, answer.model, answer=answer)
-    if (expires := record.expires_at.ToDatetime(UTC)) <= now:
-        return Advice(0, "expired", choose.expiry_sentence(record.sequence, expires), answer.model, answer=answer)
-    tier = next(tier for tier in record.tiers if tier.tokens == record.certified_context)
-    model = text_of(record.cell.facts, "model_name") or ""
-    warm, cold = _expected(tier.warm), _expected(tier.cold)
-    return Advice(record.certified_context, state, record.summary, model, warm, cold, record, answer)
+        return _no_tokens(answer, "untrusted", f"The record is refused: {error}.")
+    replay.raise_floors(floors, record, answer, query)
+    if tier is None:
+        return _no_tokens(answer, _state_name(answer), answer.reason)
+    # The client checks expiry for itself, since it trusts no server.
+    expires_at = record.expires_at.ToDatetime(UTC)
+    if expires_at <= now:
+        return _no_tokens(answer, "expired", expiry_sentence(record.sequence, expires_at))
+    return Advice(
+        tokens=record.certified_context,
+        state="certified",
+        reason=record.summary,
+        model=text_of(record.cell.facts, "model_name") or "",
+        warm=_expected(tier.warm),
+        cold=_expected(tier.cold),
+        record=record,
+        answer=answer,
+    )
 
 
-def _check(record: Record, answer: Answer, query: Query, floors: Floors) -> None:
-    other = choose.unmet(record.cell.facts, choose.wanted_facts(query))
-    other += ["node"] * (query.node not in ("", record.node))
-    other += ["latency_tier"] * (query.latency_tier not in ("", record.latency_tier))
-    if other:
-        raise Untrusted(f"it is about another {', '.join(other)}")
-    if answer.status in _FINAL or not any(0 < tier.tokens == record.certified_context for tier in record.tiers):
+def _no_tokens(answer: Answer, state: str, reason: str) -> Advice:
+    return Advice(tokens=0, state=state, reason=reason, model=answer.model, answer=answer)
+
+
+def _state_name(answer: Answer) -> str:
+    if answer.state not in State.values():  # from a newer server
+        return "unspecified"
+    return label(State, answer.state)
+
+
+def _checked_tier(record: Record, answer: Answer, query: Query, floors: Floors) -> TierResult:
+    """Return the record's certified tier. Raise Untrusted if the record is no certificate for this query."""
+    differing = unmet(record.cell.facts, wanted_facts(query))
+    if query.node and query.node != record.node:
+        differing.append("node")
+    if query.latency_tier and query.latency_tier != record.latency_tier:
+        differing.append("latency_tier")
+    if differing:
+        raise Untrusted(f"it is about another {', '.join(differing)}")
+    tier = _certified_tier(record)
+    if tier is None or replay.has_ended(answer):
         raise Untrusted("it is offered as certified, and is not")
-    if any(record.sequence < floors.get(subject, 0) for subject in _subjects(record, query)):
+    if replay.is_replay(record, query, floors):
         raise Untrusted(f"certificate {record.sequence} is a replay; this client has seen it end, or seen a newer one")
+    return tier
 
 
-def _subjects(record: Record, query: Query) -> tuple[str, str]:
-    """The second catches an old record of another cell, such as from before an upgrade. Go makes the same names."""
-    wanted = choose.wanted_facts(query)
-    asked = [query.node, record.latency_tier, *(f"{name}={wanted[name]}" for name in sorted(wanted))]
-    question = hashlib.sha256("\0".join(asked).encode()).hexdigest()[:32]
-    return f"cell/{record.node}/{record.cell.id}/{record.latency_tier}", f"question/{question}"
+def _certified_tier(record: Record) -> TierResult | None:
+    for tier in record.tiers:
+        if tier.tokens > 0 and tier.tokens == record.certified_context:
+            return tier
+    return None
 
 
 def _expected(turns: Latency) -> Expected:
-    spreads = (turns.first_output_ms, turns.decode_ms_per_token, turns.turn_ms)
-    first_output_ms, decode_ms, turn_ms = (measured(spread, "p95") for spread in spreads)
-    return Expected(first_output_ms, decode_ms, turn_ms, turns.turn_ms.count)
+    return Expected(
+        first_output_ms=measured(turns.first_output_ms, "p95"),
+        decode_ms_per_token=measured(turns.decode_ms_per_token, "p95"),
+        turn_ms=measured(turns.turn_ms, "p95"),
+        turns=turns.turn_ms.count,
+    )

@@ -1,12 +1,8 @@
 """The reader's client: what context may be advertised for a model, and which models serve a context."""
 
-import contextlib
-import fcntl
-import json
 import os
-import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,12 +10,13 @@ from typing import Any
 
 import grpc
 
-from ctxcert.answers import choose
+from ctxcert.answers.query import wanted_facts
 from ctxcert.errors import ConfigError
 from ctxcert.facts import text_of
-from ctxcert.reader.advice import Advice, Floors, advise
+from ctxcert.reader.advice import Advice, advise
+from ctxcert.reader.replay import FloorMemory, Floors, cell_floors
 from ctxcert.rpc import dialling
-from ctxcert.rpc.network import normal_address
+from ctxcert.rpc.addresses import normal_address
 from ctxcert.system import state
 from ctxcert.trust import signing
 from ctxcert.trust.identity import load_identity
@@ -28,7 +25,8 @@ from ctxcert.v1.certificate_service_pb2 import PickRequest, PickResponse, Query
 from ctxcert.v1.certificate_service_pb2_grpc import CertificateServiceStub
 
 PathLike = str | os.PathLike[str]
-_TROUBLE = (dialling.CallFailed, ConfigError, OSError)
+# What keeps a client from getting an answer. It is reported in the result, and not raised.
+_READ_ERRORS = (dialling.CallFailed, ConfigError, OSError)
 
 
 @dataclass(frozen=True)
@@ -69,11 +67,10 @@ class Client:
         self._socket = Path(socket or state.RUN_DIR / state.AGENT_SOCKET).absolute()
         self._identity = Path(identity) if identity else None
         self._addresses = [normal_address(address) for address in addresses]
-        self._node, self._timeout_s = node, timeout_s
+        self._node = node
+        self._timeout_s = timeout_s
         self._keys = Path(keys) if keys else self._socket.with_name(state.KEYS_FILE)
-        self._memory = Path(memory) if memory else None
-        self._floors: Floors = {}
-        self._lock = threading.Lock()
+        self._memory = FloorMemory(Path(memory) if memory else None)
 
     def context(
         self,
@@ -84,7 +81,7 @@ class Client:
         model: str = "",
         facts: Mapping[str, str] | None = None,
     ) -> Advice:
-        """What `backend` may advertise for these weights. Only a malformed question raises, with ValueError."""
+        """Return what `backend` may advertise for these weights. Only a malformed question raises, with ValueError."""
         if not model_digest or not backend:
             raise ValueError("model_digest and backend are both needed, since a claim holds for one backend only")
         query = self._query(latency_tier, facts, model_digest=model_digest, backend=backend, model=model)
@@ -92,97 +89,72 @@ class Client:
         try:
             answer = self._call("Get", query)
             keys = signing.load_keys(self._keys)
-            with self._remembering(deadline) as floors:
+            with self._memory.editing(deadline) as floors:
                 return advise(answer, query, keys, floors, datetime.now(UTC))
-        except _TROUBLE as error:
-            return Advice(0, "unavailable", f"No certificate could be read: {error}")
+        except _READ_ERRORS as error:
+            return Advice(tokens=0, state="unavailable", reason=f"No certificate could be read: {error}")
 
     def pick(
         self, min_context: int, *, latency_tier: str = "", backend: str = "", facts: Mapping[str, str] | None = None
     ) -> Choice:
-        """The models that are certified for at least `min_context` tokens."""
-        request = PickRequest(query=self._query(latency_tier, facts, backend=backend), min_context=min_context)
+        """Return the models that are certified for at least `min_context` tokens."""
+        query = self._query(latency_tier, facts, backend=backend)
+        request = PickRequest(query=query, min_context=min_context)
         deadline = time.monotonic() + self._timeout_s
         try:
             picked = self._call("Pick", request)
             keys = signing.load_keys(self._keys)
-            with self._remembering(deadline) as floors:
+            with self._memory.editing(deadline) as floors:
                 return choice_of(picked, request, keys, floors)
-        except _TROUBLE as error:
+        except _READ_ERRORS as error:
             return Choice(problem=f"No certificates could be read: {error}")
 
     def _query(self, latency_tier: str, facts: Mapping[str, str] | None, **named: Any) -> Query:
+        """Build a query, and raise ValueError if it is malformed."""
         query = Query(node=self._node, latency_tier=latency_tier, facts=facts, **named)
         try:
-            choose.wanted_facts(query)
+            wanted_facts(query)
         except ConfigError as error:
             raise ValueError(str(error)) from None
         return query
 
     def _call(self, method: str, request: Query | PickRequest) -> Any:
+        """Call a method of the certificate service, on the agent or on the aggregator."""
+
         def rpc(channel: grpc.Channel, limit_s: float) -> Any:
             return getattr(CertificateServiceStub(channel), method)(request, timeout=limit_s)
 
         if not self._identity:
             return dialling.call([f"unix:{self._socket}"], None, rpc, self._timeout_s)
         identity = load_identity(self._identity, "run `ctxcert login`")  # each time, since it is renewed in place
-        return dialling.call(self._addresses or identity.addresses, identity.credentials, rpc, self._timeout_s)
-
-    @contextlib.contextmanager
-    def _remembering(self, deadline: float) -> Iterator[Floors]:
-        with self._lock:
-            if not self._memory:
-                yield self._floors
-                return
-            with _locked(self._memory, deadline):
-                kept = _read_floors(self._memory)
-                self._floors |= {name: max(floor, self._floors.get(name, 0)) for name, floor in kept.items()}
-                yield self._floors
-                if self._floors != kept:
-                    state.write_durably(self._memory, json.dumps(self._floors).encode())
+        addresses = self._addresses or identity.addresses
+        return dialling.call(addresses, identity.credentials, rpc, self._timeout_s)
 
 
 def choice_of(picked: PickResponse, request: PickRequest, keys: signing.Keys, floors: Floors) -> Choice:
-    def advice(answer: Answer) -> Advice:
-        query = Query()
-        query.CopyFrom(request.query)
-        query.facts["model_name"] = text_of(answer.facts, "model_name") or ""
-        query.ClearField("model")
-        # Two cells of one model may both serve, and neither is a replay of the other.
-        own = {name: floor for name, floor in floors.items() if name.startswith("cell/")}
-        found = advise(answer, query, keys, own, datetime.now(UTC))
-        floors.update((name, floor) for name, floor in own.items() if name.startswith("cell/"))
-        return found
-
-    offered, needed = [advice(each) for each in picked.serving], max(1, request.min_context)
-    refused = [each for each in offered if each.tokens < needed]
-    others = [*refused, *map(advice, picked.others)]
-    return Choice([each for each in offered if each.tokens >= needed], [*map(advice, picked.fitting)], others)
+    """Verify a server's ranking. A model stays among those that serve only if its signed record says so."""
+    needed = max(1, request.min_context)
+    serving = []
+    others = []
+    for answer in picked.serving:
+        advice = _advise_on_picked(answer, request, keys, floors)
+        if advice.tokens >= needed:
+            serving.append(advice)
+        else:
+            others.append(advice)
+    others += [_advise_on_picked(answer, request, keys, floors) for answer in picked.others]
+    fitting = [_advise_on_picked(answer, request, keys, floors) for answer in picked.fitting]
+    return Choice(serving=serving, fitting=fitting, others=others)
 
 
-@contextlib.contextmanager
-def _locked(memory: Path, deadline: float) -> Iterator[None]:
-    """Several processes may share the file."""
-    memory.parent.mkdir(parents=True, exist_ok=True)
-    with memory.with_name(memory.name + ".lock").open("a") as lock:
-        while True:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise ConfigError(f"another process holds {lock.name}") from None
-                time.sleep(0.005)
-        yield
-
-
-def _read_floors(memory: Path) -> Floors:
-    try:
-        floors = json.loads(memory.read_bytes())
-    except FileNotFoundError:
-        return {}
-    except ValueError:
-        floors = None
-    if not isinstance(floors, dict) or any(type(floor) is not int for floor in floors.values()):
-        raise ConfigError(f"{memory} is damaged; delete it")
-    return floors
+def _advise_on_picked(answer: Answer, request: PickRequest, keys: signing.Keys, floors: Floors) -> Advice:
+    """Verify one answer of a ranking, as if the reader had asked for its model by name."""
+    query = Query()
+    query.CopyFrom(request.query)
+    query.facts["model_name"] = text_of(answer.facts, "model_name") or ""
+    query.ClearField("model")
+    # The floors of questions are left out: two cells of one model may both serve, and neither is a replay of the other.
+    raised = cell_floors(floors)
+    advice = advise(answer, query, keys, raised, datetime.now(UTC))
+    floors.update(cell_floors(raised))
+    return advice
