@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from ctxcert.errors import ConfigError
 from ctxcert.facts import declare
-from ctxcert.rpc.network import normal_address
+from ctxcert.rpc.addresses import normal_address
 from ctxcert.text.toml import Section, load_toml
 from ctxcert_agent.backends.registry import BACKENDS, server_root
 from ctxcert_agent.target import Target
@@ -27,7 +27,9 @@ def _absolute(text: str) -> str:
 
 
 def _url(text: str) -> str:
-    if text.startswith(("~", ".")) or (text.endswith(".lease") and "://" not in text):
+    """Return a backend's root URL. The path of a lease file is allowed too, if it is absolute."""
+    is_lease_file = text.endswith(".lease") and "://" not in text
+    if is_lease_file or text.startswith(("~", ".")):
         _absolute(text)
     try:
         return server_root(text)
@@ -42,14 +44,18 @@ def _kind(name: str) -> str:
 
 
 def _listed(value: object) -> object:
+    """Let one string stand for a list of one."""
     return [value] if isinstance(value, str) else value
 
 
 AbsolutePath = Annotated[str, AfterValidator(_absolute)]
+Address = Annotated[str, AfterValidator(normal_address)]
 Command = Annotated[list[str], Field(min_length=1)]
 
 
 class BackendSection(Section):
+    """One `[[backends]]` table."""
+
     url: Annotated[str, AfterValidator(_url)]
     kind: Annotated[str, AfterValidator(_kind)] | None = None
     include: list[str] = Field(default=["*"], min_length=1)
@@ -87,9 +93,9 @@ class BackendSection(Section):
 
 
 class AgentFile(Section):
-    aggregator: Annotated[list[Annotated[str, AfterValidator(normal_address)]], BeforeValidator(_listed)] = Field(
-        default_factory=list
-    )
+    """The whole file."""
+
+    aggregator: Annotated[list[Address], BeforeValidator(_listed)] = Field(default_factory=list)
     contenox: AbsolutePath | None = None
     catalogue: AbsolutePath | None = None
     socket: AbsolutePath | None = None
@@ -101,13 +107,14 @@ class AgentFile(Section):
     @classmethod
     def _distinct(cls, backends: list[BackendSection]) -> list[BackendSection]:
         urls = [backend.url for backend in backends]
-        if twice := next((url for url in urls if urls.count(url) > 1), None):
-            raise ValueError(f"{twice} is listed twice")
+        for url in urls:
+            if urls.count(url) > 1:
+                raise ValueError(f"{url} is listed twice")
         return backends
 
 
 @dataclass(frozen=True)
-class Source:
+class CellSource:
     """A backend, and which of its models to certify."""
 
     target: Target
@@ -117,16 +124,24 @@ class Source:
     restore: tuple[str, ...] = ()
 
     def wants(self, model: str) -> bool:
-        def matches(patterns: tuple[str, ...]) -> bool:
-            return any(model == pattern or fnmatchcase(model, pattern) for pattern in patterns)
+        """Return whether a model is included and not excluded."""
+        return _matches(model, self.include) and not _matches(model, self.exclude)
 
-        return matches(self.include) and not matches(self.exclude)
+
+Source = CellSource  # TEMPORARY
+
+
+def _matches(model: str, patterns: Sequence[str]) -> bool:
+    # A name with brackets in it does not match itself as a pattern.
+    return any(model == pattern or fnmatchcase(model, pattern) for pattern in patterns)
 
 
 @dataclass(frozen=True)
 class Settings:
+    """What an agent runs with, from its config file or from `ctxcert certify`."""
+
     state_dir: Path
-    sources: list[Source]
+    sources: list[CellSource]
     labels: dict[str, str]
     check_interval_s: float = CHECK_INTERVAL_S
     aggregator: Sequence[str] = ()  # instead of the addresses that the aggregator has given
@@ -141,27 +156,47 @@ class Settings:
 
 def load_settings(path: Path, state_dir: Path) -> Settings:
     file = load_toml(path, AgentFile)
-    sources = [_source(file, backend) for backend in file.backends]
-    socket = Path(file.socket) if file.socket else None
-    return Settings(state_dir, sources, file.labels, file.check_interval_s, file.aggregator, socket=socket)
+    return Settings(
+        state_dir=state_dir,
+        sources=[_source(file, backend) for backend in file.backends],
+        labels=file.labels,
+        check_interval_s=file.check_interval_s,
+        aggregator=file.aggregator,
+        socket=_optional_path(file.socket),
+    )
 
 
-def _source(file: AgentFile, backend: BackendSection) -> Source:
-    def path(text: str | None) -> Path | None:
-        return Path(text) if text else None
-
-    # A missing contenox shows as a problem of the backend. The raw route is never taken unasked.
-    contenox = backend.contenox or file.contenox or shutil.which("contenox") or _USUAL_CONTENOX
+def _source(file: AgentFile, backend: BackendSection) -> CellSource:
     target = Target(
         url=backend.url,
         backend=backend.kind,
-        contenox=None if backend.raw else Path(contenox).absolute(),
+        contenox=_contenox(file, backend),
         facts={name: str(value) for name, value in backend.facts.items()},
-        catalogue=path(file.catalogue),
+        catalogue=_optional_path(file.catalogue),
         api_key_env=backend.api_key_env,
-        api_key_file=path(backend.api_key_file),
-        chain=path(backend.chain),
-        context_dir=path(backend.context_dir),
+        api_key_file=_optional_path(backend.api_key_file),
+        chain=_optional_path(backend.chain),
+        context_dir=_optional_path(backend.context_dir),
     )
-    commands = (tuple(backend.drain or ()), tuple(backend.restore or ()))
-    return Source(target, tuple(backend.include), tuple(backend.exclude), *commands)
+    return CellSource(
+        target=target,
+        include=tuple(backend.include),
+        exclude=tuple(backend.exclude),
+        drain=tuple(backend.drain or ()),
+        restore=tuple(backend.restore or ()),
+    )
+
+
+def _contenox(file: AgentFile, backend: BackendSection) -> Path | None:
+    """Return the contenox to measure through, or None for the raw route.
+
+    The raw route is taken only on request, so a missing contenox shows later as a problem of the backend.
+    """
+    if backend.raw:
+        return None
+    program = backend.contenox or file.contenox or shutil.which("contenox") or _USUAL_CONTENOX
+    return Path(program).absolute()
+
+
+def _optional_path(text: str | None) -> Path | None:
+    return Path(text) if text else None

@@ -1,23 +1,23 @@
-"""The agent's process: watch the backends, stay linked to the aggregator, and carry out one run at a time."""
+"""The agent's process: poll the backends, stay linked to the aggregator, and carry out one run at a time."""
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine
 from pathlib import Path
 
 import grpc
 
 from ctxcert.system import state
 from ctxcert.system.service import report_to_systemd, run_together
-from ctxcert.v1.agent_service_pb2 import Inventory
-from ctxcert_agent.cells.poller import Watch
-from ctxcert_agent.config import Settings, Source, load_settings
+from ctxcert.v1.agent_service_pb2 import BackendReport, Inventory
+from ctxcert_agent.cells.poller import BackendPoller
+from ctxcert_agent.config import CellSource, Settings, load_settings
 from ctxcert_agent.runs.drain import Drain
+from ctxcert_agent.runs.leased_run import LeasedRun
 from ctxcert_agent.runs.runner import Runner
 from ctxcert_agent.runs.spool import Spool
 from ctxcert_agent.target import Target
 from ctxcert_agent.uplink import answer_socket
-from ctxcert_agent.uplink.answer_cache import Certificates
+from ctxcert_agent.uplink.answer_cache import AnswerCache
 from ctxcert_agent.uplink.credentials import Credentials
 from ctxcert_agent.uplink.link import Link
 
@@ -31,60 +31,83 @@ async def run(config: Path, state_dir: Path) -> None:
         await drain.restore()  # before anything that could keep us from starting
         settings = load_settings(config, state_dir)
         credentials = Credentials(state_dir, settings.aggregator)
-        path = settings.socket or answer_socket.usual_path(state_dir)
-        held = Certificates(credentials.node, state_dir, path.with_name(state.KEYS_FILE))
+        socket = settings.socket or answer_socket.usual_path(state_dir)
+        cache = AnswerCache(credentials.node, state_dir, socket.with_name(state.KEYS_FILE))
         try:
-            async with answer_socket.serving(held, path, configured=bool(settings.socket)):
-                serving = _serve(credentials.node, settings, drain, lambda link: link.keep_connected(credentials), held)
-                await run_together(serving, report_to_systemd())
+            async with answer_socket.serving(cache, socket, configured=bool(settings.socket)):
+                agent = _Agent(credentials.node, settings, drain, cache)
+                await run_together(agent.link.keep_connected(credentials), agent.work(), report_to_systemd())
         finally:
             await drain.restore()
 
 
 async def run_private(node: str, target: Target, address: str, state_dir: Path) -> None:
     """Serve `ctxcert certify` until cancelled, or until its aggregator hangs up."""
-    settings = Settings(state_dir, [Source(target)], labels={}, attended=True)
-    await _serve(node, settings, Drain(state_dir), lambda link: link.connect(grpc.aio.insecure_channel(address)))
+    settings = Settings(state_dir=state_dir, sources=[CellSource(target)], labels={}, attended=True)
+    agent = _Agent(node, settings, Drain(state_dir), cache=None)
+    await run_together(agent.link.connect(grpc.aio.insecure_channel(address)), agent.work())
 
 
-async def _serve(
-    node: str,
-    settings: Settings,
-    drain: Drain,
-    connect: Callable[[Link], Coroutine[None, None, None]],
-    certificates: Certificates | None = None,
-) -> None:
-    spool, watches = Spool(settings.state_dir), [Watch(source, settings) for source in settings.sources]
+class _Agent:
+    """The pollers, the runner and the link, wired together. The caller connects the link."""
 
-    def inventory() -> Inventory | None:
-        """Only when every backend has been looked at, since a cell that is left out goes stale."""
-        reports = [watch.report for watch in watches if watch.report]
-        hindrance = "" if settings.attended else runner.hindrance()  # there, it ends the run and is shown
-        return Inventory(backends=reports, hindrance=hindrance) if len(reports) == len(watches) else None
+    def __init__(self, node: str, settings: Settings, drain: Drain, cache: AnswerCache | None) -> None:
+        self._settings = settings
+        self._drain = drain
+        self._cache = cache
+        self._pollers = [BackendPoller(source, settings) for source in settings.sources]
+        spool = Spool(settings.state_dir)
+        self._runner = Runner(settings, self._pollers, spool, drain, self._on_news)
+        self.link = Link(node, settings, spool, self._inventory, cache)
 
-    def on_news() -> None:
-        if certificates:
-            certificates.see([watch.report for watch in watches if watch.report])
-        link.send_news()
+    async def work(self) -> None:
+        """Check every backend once, and then take runs, report and poll until cancelled."""
+        first_checks = [poller.check() for poller in self._pollers]
+        await run_together(*first_checks)
+        self._runner.close_interrupted()
+        self._on_news()
+        loops = [self._take_runs(), self.link.keep_reporting()]
+        if not self._settings.attended:
+            loops += [poller.keep_checking(self._on_news) for poller in self._pollers]
+        await run_together(*loops)
 
-    link = Link(node, settings, spool, inventory, certificates)
-    runner = Runner(settings, watches, spool, drain, on_news)
+    def _reports(self) -> list[BackendReport]:
+        return [poller.report for poller in self._pollers if poller.report]
 
-    async def work() -> None:
-        await run_together(*(watch.check() for watch in watches))
-        runner.close_interrupted()
-        on_news()
-        checks = [] if settings.attended else [watch.keep_checking(on_news) for watch in watches]
-        await run_together(_take_runs(link, runner, drain, settings), link.keep_reporting(), *checks)
+    def _inventory(self) -> Inventory | None:
+        """Return what to report, or None until every backend has been checked: a cell that is left out goes stale."""
+        reports = self._reports()
+        if len(reports) < len(self._pollers):
+            return None
+        if self._settings.attended:  # there, whatever blocks work ends the run, and is shown as its error
+            return Inventory(backends=reports)
+        return Inventory(backends=reports, hindrance=self._runner.blocked_reason())
 
-    await run_together(connect(link), work())
+    def _on_news(self) -> None:
+        if self._cache:
+            self._cache.update_cells(self._reports())
+        self.link.send_news()
 
+    async def _take_runs(self) -> None:
+        while True:
+            leased = await self._next_run(self._seconds_until_restore())
+            if leased:
+                await self._runner.carry_out(leased)
+            else:
+                await self._drain.restore()
 
-async def _take_runs(link: Link, runner: Runner, drain: Drain, settings: Settings) -> None:
-    while True:
-        task = None
-        patience_s = settings.check_interval_s if drain.hindrance else _LINGER_S if drain.is_owed else None
+    async def _next_run(self, limit_s: float | None) -> LeasedRun | None:
+        """Return the next run, or None if none comes in time."""
+        leased = None
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(patience_s):
-                task = await link.next_task()
-        await (runner.carry_out(task) if task else drain.restore())
+            async with asyncio.timeout(limit_s):
+                leased = await self.link.next_run()
+        return leased
+
+    def _seconds_until_restore(self) -> float | None:
+        """Return how long to wait for a run before running the restore command. None if nothing is drained."""
+        if self._drain.blocked_reason:
+            return self._settings.check_interval_s
+        if self._drain.is_owed:
+            return _LINGER_S
+        return None

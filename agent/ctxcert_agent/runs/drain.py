@@ -9,7 +9,7 @@ import structlog
 
 from ctxcert.system.state import write_durably
 from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP
-from ctxcert_agent.config import Source
+from ctxcert_agent.config import CellSource
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.runs.supervisor import run_command
 
@@ -19,41 +19,49 @@ _LIMIT_S = 600
 
 
 class Drain:
-    """The restore command is on disk from before the drain begins, so that the next start finds it after a crash."""
+    """Runs the operator's drain and restore commands.
+
+    The restore command is saved before the drain begins, so that the next start finds it after a crash.
+    """
 
     def __init__(self, state_dir: Path) -> None:
-        self._owed = state_dir / "restore.json"
-        self._drained: Source | None = None
-        self.hindrance = ""
+        self._restore_file = state_dir / "restore.json"
+        self._drained: CellSource | None = None
+        self.blocked_reason = ""
 
     @property
     def is_owed(self) -> bool:
-        return os.path.exists(self._owed)  # noqa: PTH110 - Path.exists raises where it may not look
+        """Whether a restore command still has to run."""
+        return os.path.exists(self._restore_file)  # noqa: PTH110 - Path.exists raises without permission
 
-    async def prepare_for(self, source: Source) -> None:
+    async def prepare_for(self, source: CellSource) -> None:
+        """Drain this backend if it has a drain command, after restoring any other. Raise Failure if either fails."""
         if source == self._drained:
             return
         await self.restore()
-        if self.hindrance:
-            raise Failure(ERROR_KIND_SETUP, self.hindrance)
+        if self.blocked_reason:
+            raise Failure(ERROR_KIND_SETUP, self.blocked_reason)
         if source.drain:
             try:
-                write_durably(self._owed, json.dumps(source.restore).encode())
+                write_durably(self._restore_file, json.dumps(source.restore).encode())
             except OSError as error:
-                raise Failure(ERROR_KIND_SETUP, f"cannot write {self._owed}: {error.strerror}") from None
+                raise Failure(ERROR_KIND_SETUP, f"cannot write {self._restore_file}: {error.strerror}") from None
             await _run("drain", source.drain)
             self._drained = source
 
     async def restore(self) -> None:
-        """A failure stays owed, and stops all work until a later try succeeds."""
-        self._drained, self.hindrance = None, ""
+        """Run the restore command, if one is owed. If it fails, all work is blocked until a later try succeeds."""
+        self._drained = None
+        self.blocked_reason = ""
         if not self.is_owed:
             return
         try:
-            await _run("restore", json.loads(self._owed.read_bytes()))
-            self._owed.unlink()
+            await _run("restore", json.loads(self._restore_file.read_bytes()))
+            self._restore_file.unlink()
         except (Failure, OSError, ValueError) as error:
-            self.hindrance = f"a backend is still drained: {error}; if it is back in service, delete {self._owed}"
+            self.blocked_reason = (
+                f"a backend is still drained: {error}; if it is back in service, delete {self._restore_file}"
+            )
             log.error("restore failed", error=str(error))
 
 

@@ -1,11 +1,10 @@
-"""Carrying out one leased run: make sure it is welcome, measure, and see that the cell is still the same."""
+"""Carrying out one leased run: make sure that the backend is free, measure, and check that the cell is the same."""
 
 import asyncio
 import contextlib
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import structlog
@@ -13,174 +12,211 @@ import structlog
 from ctxcert.errors import ConfigError
 from ctxcert.facts import changed_facts
 from ctxcert.v1.agent_service_pb2 import AgentMessage
-from ctxcert.v1.run_pb2 import Run, RunEnd
-from ctxcert.v1.sample_pb2 import ERROR_KIND_BUSY, ERROR_KIND_CELL_CHANGED, ERROR_KIND_SETUP, Error, Sample
+from ctxcert.v1.run_pb2 import RunEnd
+from ctxcert.v1.sample_pb2 import (
+    ERROR_KIND_BUSY,
+    ERROR_KIND_CELL_CHANGED,
+    ERROR_KIND_SETUP,
+    ERROR_KIND_UNSPECIFIED,
+    Error,
+    Sample,
+)
 from ctxcert_agent.backends.registry import BACKENDS
-from ctxcert_agent.cells.describe import Found, find_cell
-from ctxcert_agent.cells.poller import Watch, as_error
+from ctxcert_agent.cells.describe import find_cell
+from ctxcert_agent.cells.poller import BackendPoller, as_error
 from ctxcert_agent.config import Settings
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.runs import users
 from ctxcert_agent.runs.drain import Drain
+from ctxcert_agent.runs.leased_run import LeasedRun
 from ctxcert_agent.runs.spool import Spool
 from ctxcert_agent.runs.supervisor import supervise
+from ctxcert_agent.target import Target
 from ctxcert_agent.worker.assignment import Assignment
 
 log = structlog.get_logger()
 
-_DRAINING_S = 120
-_CHECKS_TO_STAY_AWAY = 10  # from a user who was turned away, and has yet to try again
+_DRAINING_S = 120  # how long a drained backend has to finish its users' requests
+_CHECKS_TO_STAY_AWAY = 10  # time for a user who was turned away to try again
+_LOCK_RETRY_S = 0.05
+_NO_SUCH_CELL = "this node has no such cell"
 
-
-@dataclass
-class Task:
-    run: Run
-    stop: asyncio.Event = field(default_factory=asyncio.Event)
-    yielded_to: str = ""
-
-    def give_way(self, why: str) -> None:
-        self.yielded_to = why
-        self.stop.set()
-
-
-async def _acquire(watch: Watch, task: Task) -> bool:
-    """Wait for a check to end, unless the run is called off or the check never will."""
-    while watch.lock.locked():
-        if task.stop.is_set() or watch.hindrance:
-            return False
-        await asyncio.sleep(0.05)
-    return await watch.lock.acquire()
+Task = LeasedRun  # TEMPORARY
 
 
 class Runner:
+    """Carries out runs, and puts their samples and their ends in the spool. It calls `on_news` after each."""
+
     def __init__(
-        self, settings: Settings, watches: list[Watch], spool: Spool, drain: Drain, on_news: Callable[[], None]
+        self, settings: Settings, pollers: list[BackendPoller], spool: Spool, drain: Drain, on_news: Callable[[], None]
     ) -> None:
         self._settings = settings
-        self._watches = watches
+        self._pollers = pollers
         self._spool = spool
-        self._on_news = on_news
-        self._away_until: dict[str, float] = {}
         self._drain = drain
+        self._on_news = on_news
+        self._away_until: dict[str, float] = {}  # on the monotonic clock, by the backend's URL
 
-    def hindrance(self) -> str:
-        stuck = next((watch.hindrance for watch in self._watches if watch.hindrance), "")
-        return self._drain.hindrance or self._spool.hindrance() or stuck
+    def blocked_reason(self) -> str:
+        """Return why this node can take no run now. Empty if it can."""
+        reasons = [self._drain.blocked_reason, self._spool.blocked_reason()]
+        reasons += [poller.blocked_reason for poller in self._pollers]
+        for reason in reasons:
+            if reason:
+                return reason
+        return ""
 
     def close_interrupted(self) -> None:
-        """End the run that the last process left. Its samples count if its cell is still here."""
-        spool = self._spool
-        if spool.run_id and not spool.has_ended:
-            sound = self._watch_of(spool.cell_id) and not spool.is_damaged
-            doubt = Error(kind=ERROR_KIND_CELL_CHANGED, message="the agent stopped in mid-run, and cannot vouch for it")
-            self._finish(RunEnd(cut_short=True, agent_died=True, error=None if sound else doubt))
+        """End the run that the last process left. Its samples count if all are here, and so is its cell."""
+        if not self._spool.run_id or self._spool.has_ended:
+            return
+        error = None
+        if self._spool.is_damaged or self._poller_of(self._spool.cell_id) is None:
+            error = Error(kind=ERROR_KIND_CELL_CHANGED, message="the agent stopped in mid-run, and cannot vouch for it")
+        self._finish(RunEnd(cut_short=True, agent_died=True, error=error))
 
-    async def carry_out(self, task: Task) -> None:
-        log.info("run started", run=task.run.id, cell=task.run.cell_id, tier_tokens=task.run.tier_tokens)
-        spooled, watch = self._spool.begin(task.run.id, task.run.cell_id), self._watch_of(task.run.cell_id)
-        if not spooled or self.hindrance():
-            end = RunEnd(error=Error(kind=ERROR_KIND_BUSY, message=self.hindrance() or "the spool cannot be written"))
-        elif watch is None:
-            end = RunEnd(error=Error(kind=ERROR_KIND_SETUP, message="this node has no such cell"))
-        elif not await _acquire(watch, task):
-            end = RunEnd(cut_short=True)
-        else:
-            try:
-                end = await self._on_backend(watch, task)
-            finally:
-                watch.lock.release()
+    async def carry_out(self, leased: LeasedRun) -> None:
+        run = leased.run
+        log.info("run started", run=run.id, cell=run.cell_id, tier_tokens=run.tier_tokens)
+        end = await self._attempt(leased)
         if end.HasField("error") or end.cut_short:
             await self._drain.restore()
         self._finish(end)
 
-    def _watch_of(self, cell_id: str) -> Watch | None:
-        return next((watch for watch in self._watches if cell_id in watch.found), None)
+    async def _attempt(self, leased: LeasedRun) -> RunEnd:
+        """Begin the run in the spool and carry it out, unless something keeps it from starting."""
+        is_spooled = self._spool.begin(leased.run.id, leased.run.cell_id)
+        blocked_reason = self.blocked_reason()
+        if blocked_reason or not is_spooled:
+            return RunEnd(error=Error(kind=ERROR_KIND_BUSY, message=blocked_reason or "the spool cannot be written"))
+        poller = self._poller_of(leased.run.cell_id)
+        if poller is None:
+            return RunEnd(error=Error(kind=ERROR_KIND_SETUP, message=_NO_SUCH_CELL))
+        if not await _acquire(poller, leased):
+            return RunEnd(cut_short=True)
+        try:
+            return await self._run_on_backend(poller, leased)
+        finally:
+            poller.lock.release()
+
+    def _poller_of(self, cell_id: str) -> BackendPoller | None:
+        for poller in self._pollers:
+            if cell_id in poller.found:
+                return poller
+        return None
 
     def _finish(self, end: RunEnd) -> None:
-        end.run_id, end.sample_count = self._spool.run_id, len(self._spool.messages)
+        end.run_id = self._spool.run_id
+        end.sample_count = len(self._spool.messages)
         log.info(
             "run ended", run=end.run_id, samples=end.sample_count, cut_short=end.cut_short, error=end.error.message
         )
         self._spool.add(AgentMessage(run_end=end))
         self._on_news()
 
-    async def _on_backend(self, watch: Watch, task: Task) -> RunEnd:
-        attended = self._settings.attended
+    async def _run_on_backend(self, poller: BackendPoller, leased: LeasedRun) -> RunEnd:
+        """Measure, and then check the cell again. The caller holds the poller's lock."""
+        cell_id = leased.run.cell_id
+        in_fleet = not self._settings.attended
         try:
-            if task.run.cell_id not in watch.found:
-                raise Failure(ERROR_KIND_SETUP, "this node has no such cell")
-            if not attended:
-                await self._make_room(watch, task)
-            end = await self._measure(watch, task)
+            if cell_id not in poller.found:  # the check that we waited for may have lost it
+                raise Failure(ERROR_KIND_SETUP, _NO_SUCH_CELL)
+            if in_fleet:
+                await self._make_room(poller, cell_id)
+            end = await self._measure(poller, leased)
         except (Failure, ConfigError, OSError) as error:
             end = RunEnd(error=as_error(error))
-        if self._spool.messages and (change := await self._change(watch, task.run.cell_id)):
+        if self._spool.messages and (change := await self._cell_change(poller, cell_id)):
             end = RunEnd(error=change)
-        # The aggregator hears of a change before it hears of the run's end, and so issues nothing in between.
-        if not attended and (watch.is_overdue or end.error.kind not in (0, ERROR_KIND_BUSY)):
-            await watch.check()
+        # The aggregator must hear of a change before it hears of the run's end, so that it issues nothing in between.
+        has_failed = end.error.kind not in (ERROR_KIND_UNSPECIFIED, ERROR_KIND_BUSY)
+        if in_fleet and (has_failed or poller.is_overdue):
+            await poller.check()
         return end
 
-    async def _make_room(self, watch: Watch, task: Task) -> None:
-        target = watch.found[task.run.cell_id].target
+    async def _make_room(self, poller: BackendPoller, cell_id: str) -> None:
+        """Drain the backend if the config says how. Raise Failure if it is in use or its cell has changed."""
+        target = poller.found[cell_id].target
         if time.monotonic() < self._away_until.get(target.url, 0):
             raise Failure(ERROR_KIND_BUSY, f"a user came to {target.backend} a moment ago")
-        await self._drain.prepare_for(watch.source)
-        if not await users.becomes_free(target, _DRAINING_S if watch.source.drain else 0):
-            if watch.source.drain:  # a failure backs off, where a deferral would drain it again every minute
+        await self._drain.prepare_for(poller.source)
+        if poller.source.drain:
+            if not await users.becomes_free(target, _DRAINING_S):
+                # Not BUSY: a failure backs off, while a deferred run would drain the backend again every minute.
                 raise Failure(ERROR_KIND_SETUP, f"{target.backend} is still in use {_DRAINING_S} s after its drain")
+        elif not await users.becomes_free(target, 0):
             raise Failure(ERROR_KIND_BUSY, f"{target.backend} is in use")
-        if change := await self._change(watch, task.run.cell_id):
+        if change := await self._cell_change(poller, cell_id):
             raise Failure(change.kind, change.message)
-        for report in watch.report.cells if watch.report else ():
-            report.ClearField("check")  # it would be sent again all through the run, as if it were new
+        poller.clear_checks()
 
-    async def _measure(self, watch: Watch, task: Task) -> RunEnd:
-        found = watch.found[task.run.cell_id]
+    async def _measure(self, poller: BackendPoller, leased: LeasedRun) -> RunEnd:
+        """Have a worker take the run's turns, and spool its samples."""
+        found = poller.found[leased.run.cell_id]
 
         async def on_sample(sample: Sample) -> None:
             if not self._spool.add(AgentMessage(sample=sample)):
-                task.give_way("the spool is full")
+                leased.give_way("the spool is full")
             elif sample.disturbance and not self._settings.attended:
-                task.give_way(sample.disturbance)
+                leased.give_way(sample.disturbance)
             self._on_news()
 
-        if task.stop.is_set():
+        if leased.stop.is_set():
             return RunEnd(cut_short=True)
-        lookout = asyncio.create_task(self._look_out(found, task))
+        lookout = asyncio.create_task(self._give_way_to_users(found.target, leased))
         try:
             # Not under the state directory: contenox adopts settings from the folders above its own, such as a home.
             with tempfile.TemporaryDirectory(prefix="ctxcert-") as scratch:
-                cache_dir = self._settings.cache_dir
-                assignment = Assignment(task.run, found.cell, found.target, found.pids, cache_dir, Path(scratch))
-                end = await supervise(assignment, on_sample, task.stop)
+                assignment = Assignment(
+                    run=leased.run,
+                    cell=found.cell,
+                    target=found.target,
+                    pids=found.pids,
+                    cache_dir=self._settings.cache_dir,
+                    scratch=Path(scratch),
+                )
+                end = await supervise(assignment, on_sample, leased.stop)
         finally:
             lookout.cancel()
-        if task.yielded_to and not end.HasField("error"):
-            return RunEnd(error=Error(kind=ERROR_KIND_BUSY, message=task.yielded_to))
-        end.cut_short = task.stop.is_set() and not end.HasField("error")
+        if end.HasField("error"):
+            end.cut_short = False
+            return end
+        if leased.gave_way_because:
+            return RunEnd(error=Error(kind=ERROR_KIND_BUSY, message=leased.gave_way_because))
+        end.cut_short = leased.stop.is_set()
         return end
 
-    async def _look_out(self, found: Found, task: Task) -> None:
-        if self._settings.attended or not BACKENDS[found.target.backend or ""].has_one_slot:
+    async def _give_way_to_users(self, target: Target, leased: LeasedRun) -> None:
+        """Stop the run when a user comes to a backend with one slot, and keep away from that backend for a while."""
+        if self._settings.attended or not BACKENDS[target.backend or ""].has_one_slot:
             return
-        with contextlib.suppress(Failure):  # the worker finds that out too
-            await users.newcomer(found.target)
+        with contextlib.suppress(Failure):  # the worker meets the same failure, and reports it
+            await users.wait_for_newcomer(target)
             pause_s = _CHECKS_TO_STAY_AWAY * self._settings.check_interval_s
-            self._away_until[found.target.url] = time.monotonic() + pause_s
-            task.give_way(f"a user came to {found.target.backend}")
+            self._away_until[target.url] = time.monotonic() + pause_s
+            leased.give_way(f"a user came to {target.backend}")
 
-    async def _change(self, watch: Watch, cell_id: str) -> Error | None:
-        found = watch.found[cell_id]
+    async def _cell_change(self, poller: BackendPoller, cell_id: str) -> Error | None:
+        """Read the cell again, and return an error if it is no longer the same."""
+        before = poller.found[cell_id]
         try:
-            now = await find_cell(found.target, self._settings.cache_dir)
+            after = await find_cell(before.target, self._settings.cache_dir)
         except Failure:
-            return None  # gone is not changed, and the samples that show it going must count
+            return None  # a backend that is gone has not changed, and the samples that show it failing must count
         except Exception as error:
             change = as_error(error).message
         else:
-            if now.cell.id == cell_id:
-                watch.found[cell_id] = now  # a restart gives it other processes
+            if after.cell.id == cell_id:
+                poller.found[cell_id] = after  # a restart gives it other processes
                 return None
-            change = ", ".join(changed_facts(found.cell, now.cell))
+            change = ", ".join(changed_facts(before.cell, after.cell))
         return Error(kind=ERROR_KIND_CELL_CHANGED, message=f"the cell changed during the measurement: {change}")
+
+
+async def _acquire(poller: BackendPoller, leased: LeasedRun) -> bool:
+    """Take the poller's lock once its check has ended. Return False if the run is stopped or the check is stuck."""
+    while poller.lock.locked():
+        if leased.stop.is_set() or poller.blocked_reason:
+            return False
+        await asyncio.sleep(_LOCK_RETRY_S)
+    return await poller.lock.acquire()

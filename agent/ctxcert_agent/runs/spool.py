@@ -17,13 +17,15 @@ from ctxcert.v1.agent_service_pb2 import AgentMessage
 
 log = structlog.get_logger()
 
+_RUN_FILE = "run.json"  # without it, the other files are ignored
 _RESERVE_BYTES = 8 * 2**20  # far more than the longest run writes
 
 
 class Spool:
     def __init__(self, state_dir: Path) -> None:
         self._folder = state_dir / "spool"
-        self.run_id = self.cell_id = ""
+        self.run_id = ""  # empty when the spool is
+        self.cell_id = ""
         self.messages: list[AgentMessage] = []  # its samples in order, and then its end
         self.is_damaged = False  # what was found on disk is not all that was written
         self._is_on_disk = True
@@ -35,60 +37,79 @@ class Spool:
 
     @property
     def samples(self) -> int:
-        return len(self.messages) - self.has_ended
+        """The number of samples."""
+        if self.has_ended:
+            return len(self.messages) - 1
+        return len(self.messages)
 
-    def hindrance(self) -> str:
+    def blocked_reason(self) -> str:
+        """Return why the spool cannot take a run. Empty if it can."""
         try:
             free = shutil.disk_usage(self._folder.parent).free
         except OSError as error:
             return f"the spool cannot be used: {error.strerror}"
-        full = f"the spool is full: {self._folder.parent} needs {format_bytes(_RESERVE_BYTES)} free"
-        return full if free < _RESERVE_BYTES else ""
+        if free < _RESERVE_BYTES:
+            return f"the spool is full: {self._folder.parent} needs {format_bytes(_RESERVE_BYTES)} free"
+        return ""
+
+    hindrance = blocked_reason  # TEMPORARY
 
     def begin(self, run_id: str, cell_id: str) -> bool:
-        """False, as from `add`, when the disk did not take it."""
-        self.run_id, self.cell_id, self._is_on_disk = run_id, cell_id, True
+        """Start a run. Return whether that was written to the disk."""
+        self.run_id = run_id
+        self.cell_id = cell_id
+        self._is_on_disk = True
         shutil.rmtree(self._folder, ignore_errors=True)
-        return self._write("run.json", json.dumps({"run_id": run_id, "cell_id": cell_id}).encode())
+        return self._write(_RUN_FILE, json.dumps({"run_id": run_id, "cell_id": cell_id}).encode())
 
     def add(self, message: AgentMessage) -> bool:
-        """It is sent even if the disk is full: leaving a sample out could leave out a miss."""
+        """Add a sample or the run's end. Return whether it was written to the disk.
+
+        It is kept and sent even if the disk is full, since a sample that is left out could be a miss.
+        """
         written = self._write(f"{len(self.messages):06}.pb", message.SerializeToString())
         self.messages.append(message)
         return written
 
     def clear(self, *, refused: bool) -> None:
-        """The last run that was refused is kept for a look, where it holds up nothing."""
+        """Empty the spool. The last refused run is moved to another folder, for the operator to look at."""
         with contextlib.suppress(OSError):
             if refused:
                 aside = self._folder.with_name("refused")
                 shutil.rmtree(aside, ignore_errors=True)
                 self._folder.rename(aside)
-            (self._folder / "run.json").unlink()  # first, so that a crash leaves no run with samples missing
+            (self._folder / _RUN_FILE).unlink()  # first, so that a crash leaves no run with samples missing
         shutil.rmtree(self._folder, ignore_errors=True)
-        self.run_id, self.cell_id, self.messages, self.is_damaged = "", "", [], False
+        self.run_id = ""
+        self.cell_id = ""
+        self.messages = []
+        self.is_damaged = False
 
     def _write(self, name: str, data: bytes) -> bool:
+        """Write one file, and return whether that worked. After one failure, nothing more of the run is written."""
+        if not self._is_on_disk:
+            return False
         try:
-            if self._is_on_disk:
-                self._folder.mkdir(exist_ok=True)
-                write_durably(self._folder / name, data)
+            self._folder.mkdir(exist_ok=True)
+            write_durably(self._folder / name, data)
         except OSError as error:
             log.error("cannot write to the spool", folder=str(self._folder), error=error.strerror)
             self._is_on_disk = False
-            # After a crash, what is left must not pass for all that the run saw.
+            # After a crash, what is left must not be taken for the whole run.
             with contextlib.suppress(OSError):
-                (self._folder / "run.json").unlink()
+                (self._folder / _RUN_FILE).unlink()
         return self._is_on_disk
 
     def _load(self) -> None:
+        """Read the run that the last process left, up to the first damaged or missing message."""
         try:
-            run = json.loads((self._folder / "run.json").read_bytes())
-            self.run_id, self.cell_id = str(run["run_id"]), str(run["cell_id"])
+            run = json.loads((self._folder / _RUN_FILE).read_bytes())
+            run_id = str(run["run_id"])
+            self.cell_id = str(run["cell_id"])
+            self.run_id = run_id  # only now, so that a file without a cell leaves the spool empty
             for position, path in enumerate(sorted(self._folder.glob("[0-9]*.pb"))):
                 message = AgentMessage.FromString(path.read_bytes())
-                is_next = (message.sample.run_id, message.sample.index) == (self.run_id, position)
-                if not is_next and (message.run_end.run_id, message.run_end.sample_count) != (self.run_id, position):
+                if not _belongs_at(message, run_id, position):
                     raise ValueError(f"{path.name} is out of place")
                 self.messages.append(message)
         except (FileNotFoundError, NotADirectoryError):
@@ -96,3 +117,10 @@ class Spool:
         except (OSError, ValueError, LookupError, TypeError, DecodeError) as error:
             log.error("the spool is damaged", folder=str(self._folder), error=str(error))
             self.is_damaged = True
+
+
+def _belongs_at(message: AgentMessage, run_id: str, position: int) -> bool:
+    """Return whether a message is of this run, and has exactly `position` samples before it."""
+    if message.HasField("run_end"):
+        return message.run_end.run_id == run_id and message.run_end.sample_count == position
+    return message.sample.run_id == run_id and message.sample.index == position

@@ -14,9 +14,11 @@ from ctxcert_agent.worker.assignment import Assignment, from_line
 
 OnSample = Callable[[Sample], Awaitable[None]]
 _GRACE_S = 10
+_STDERR = 2
 
 
 async def supervise(assignment: Assignment, on_sample: OnSample, stop: asyncio.Event) -> RunEnd:
+    """Run a worker, pass on its samples and return the run's end. Closing the worker's stdin tells it to stop."""
     # A session of its own keeps the terminal's Ctrl-C away from contenox, where it would look like a failed turn.
     # -P keeps the working directory off its import path.
     worker = await asyncio.create_subprocess_exec(
@@ -30,7 +32,7 @@ async def supervise(assignment: Assignment, on_sample: OnSample, stop: asyncio.E
     try:
         stdin.write(assignment.to_line())
         async for line in worker.stdout:
-            if not line.endswith(b"\n"):
+            if not line.endswith(b"\n"):  # the worker died while writing
                 break
             message = from_line(line)
             if message.HasField("run_end"):
@@ -45,19 +47,27 @@ async def supervise(assignment: Assignment, on_sample: OnSample, stop: asyncio.E
 
 
 async def _reap(worker: Process) -> None:
+    """Give the worker time to exit, and then kill whatever is left of its process group."""
     try:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(worker.wait(), _GRACE_S)
     finally:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(worker.pid, signal.SIGKILL)
+        _kill_group(worker)
     await worker.wait()
 
 
+def _kill_group(leader: Process) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader.pid, signal.SIGKILL)
+
+
 async def run_command(argv: Sequence[str], limit_s: float) -> str | None:
-    """What went wrong, if anything. Its output goes to our log, and what it leaves running on success is its own."""
+    """Run an operator's command, and return what went wrong or None.
+
+    Its output goes to our log. If it exits in time, whatever it has started is left running.
+    """
     try:
-        command = await asyncio.create_subprocess_exec(*argv, stdin=DEVNULL, stdout=2, start_new_session=True)
+        command = await asyncio.create_subprocess_exec(*argv, stdin=DEVNULL, stdout=_STDERR, start_new_session=True)
     except OSError as error:
         return f"{argv[0]} could not be started: {error.strerror}"
     try:
@@ -66,7 +76,8 @@ async def run_command(argv: Sequence[str], limit_s: float) -> str | None:
         return f"did not end within {limit_s:.0f} s"
     finally:
         if command.returncode is None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(command.pid, signal.SIGKILL)
+            _kill_group(command)
             await command.wait()
-    return f"ended with status {status}" if status else None
+    if status != 0:
+        return f"ended with status {status}"
+    return None

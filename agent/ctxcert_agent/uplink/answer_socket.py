@@ -3,14 +3,13 @@
 import contextlib
 import os
 import socket
-import stat
 from collections.abc import AsyncIterator
 from pathlib import Path
 
 import grpc
 import structlog
 
-from ctxcert.answers.servicer import Health, Source, add_certificate_service, set_health
+from ctxcert.answers.servicer import AnswerSource, Health, add_certificate_service, set_health
 from ctxcert.errors import ConfigError
 from ctxcert.system.state import AGENT_SOCKET, LONGEST_SOCKET_PATH
 
@@ -20,18 +19,26 @@ _OPTIONS = [("grpc.max_receive_message_length", 64 * 1024)]  # any local user ma
 
 
 def usual_path(state_dir: Path) -> Path:
-    """The state directory is closed to other users, so systemd's runtime directory is better where there is one."""
-    return Path(os.environ.get("RUNTIME_DIRECTORY", "").split(":")[0] or state_dir.absolute()) / AGENT_SOCKET
+    """Return the socket's default path. Other users cannot enter the state directory, so systemd's is preferred."""
+    runtime_dir, _, _ = os.environ.get("RUNTIME_DIRECTORY", "").partition(":")
+    if runtime_dir:
+        return Path(runtime_dir) / AGENT_SOCKET
+    return state_dir.absolute() / AGENT_SOCKET
 
 
 @contextlib.asynccontextmanager
-async def serving(source: Source, path: Path, *, configured: bool) -> AsyncIterator[None]:
+async def serving(source: AnswerSource, path: Path, *, configured: bool) -> AsyncIterator[None]:
+    """Serve certificates on a socket for the length of the block.
+
+    A path that cannot be used is an error if the operator configured it. Otherwise the agent goes on without a socket.
+    """
     server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=256)
-    add_certificate_service(server, source, health := Health())
+    health = Health()
+    add_certificate_service(server, source, health)
     await set_health(health, serving=True)
     if problem := _problem_with(path):
         if configured:
-            raise ConfigError(f"cannot listen on {path}: {problem}; change `socket` in the config")
+            raise ConfigError(f"cannot listen on {path}: {problem}", "change `socket` in the config")
         log.error("certificates are not served here; set `socket` in the config", path=str(path), problem=problem)
         yield
         return
@@ -46,15 +53,18 @@ async def serving(source: Source, path: Path, *, configured: bool) -> AsyncItera
 
 
 def _problem_with(path: Path) -> str | None:
-    """gRPC says only that binding failed, and would take the path from another agent."""
+    """Return why nothing can listen on a path, or None. A socket that nobody listens on is deleted.
+
+    gRPC would say only that binding failed, and would take the path from another agent.
+    """
     if len(os.fsencode(path)) > LONGEST_SOCKET_PATH:
         return "the path is too long for a socket"
     try:
-        with socket.socket(socket.AF_UNIX) as probe:
-            if path.exists() and stat.S_ISSOCK(path.stat().st_mode):
+        if path.is_socket():
+            with socket.socket(socket.AF_UNIX) as probe:
                 if probe.connect_ex(str(path)) == 0:
                     return "another program is listening there"
-                path.unlink()
+            path.unlink()
         with socket.socket(socket.AF_UNIX) as probe:
             probe.bind(str(path))
         path.unlink()

@@ -11,101 +11,94 @@ import structlog
 import tenacity
 
 from ctxcert import __version__
-from ctxcert.errors import CannotMeasure
-from ctxcert.rpc.refusals import REMOVED
-from ctxcert.v1.agent_service_pb2 import Ack, AgentMessage, AggregatorMessage, Hello, Inventory, Lease
+from ctxcert.v1.agent_service_pb2 import Ack, AgentMessage, AggregatorMessage, Hello, Inventory
 from ctxcert.v1.agent_service_pb2_grpc import AgentServiceStub
-from ctxcert.v1.certificate_service_pb2 import WatchRequest
-from ctxcert.v1.certificate_service_pb2_grpc import CertificateServiceStub
 from ctxcert_agent.config import Settings
-from ctxcert_agent.runs.runner import Task
+from ctxcert_agent.runs.leased_run import LeasedRun
 from ctxcert_agent.runs.spool import Spool
-from ctxcert_agent.uplink.answer_cache import Certificates
+from ctxcert_agent.uplink.answer_cache import AnswerCache
+from ctxcert_agent.uplink.answer_feed import HungUp, follow_answers, void_if_refused
 from ctxcert_agent.uplink.credentials import Credentials
+from ctxcert_agent.uplink.leases import Leases
+from ctxcert_agent.worker.abilities import ABILITIES
 
 log = structlog.get_logger()
 
 Stream = grpc.aio.StreamStreamCall[AgentMessage, AggregatorMessage]
 _LONGEST_BACKOFF_S = 60
 _WELCOME_LIMIT_S = 60
-_REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.ALREADY_EXISTS)
-
-
-class HungUp(CannotMeasure):
-    pass
 
 
 class _Renewed(Exception):
-    """A channel's identity is fixed, so the new one needs a new stream."""
+    """The identity was renewed. A channel's identity is fixed, so the new one needs a new stream."""
 
 
 class Link:
+    """The agent's end of the stream. `inventory` returns what to report, or None while that is not known."""
+
     def __init__(
         self,
         node: str,
         settings: Settings,
         spool: Spool,
         inventory: Callable[[], Inventory | None],
-        certificates: Certificates | None = None,
+        cache: AnswerCache | None = None,
     ) -> None:
-        self._certificates = certificates
         self._settings = settings
         self._spool = spool
         self._inventory = inventory
+        self._cache = cache
         self._hello = Hello(
             node=node,
             version=__version__,
             process=secrets.token_hex(8),
             labels=settings.labels,
             check_interval_s=settings.check_interval_s,
+            abilities=sorted(ABILITIES),
         )
-        self._news = asyncio.Event()
-        self._report_due = False
-        self._waiting: list[Task] = []
-        self._running: Task | None = None
-        self._changed = asyncio.Event()
-        self._refused = False
-        self._sent = 0  # of the spool's messages, on this stream
-        self._acknowledged = 0  # of its samples
-        self._lease_s = 0.0
-        self._lease_timer: asyncio.TimerHandle | None = None
+        self._leases = Leases()
+        self._has_news = asyncio.Event()  # there may be something to send
+        self._has_received = asyncio.Event()  # a message came, so a run may be ready to start
+        self._is_report_due = False
+        self._is_run_refused = False  # the aggregator refused a result of the run in the spool
+        self._sent_messages = 0  # of the spool, on this stream
+        self._acknowledged_samples = 0
         self._clock_offset = timedelta()
 
     def send_news(self) -> None:
-        self._news.set()
+        """Send the inventory if it has changed, and whatever is new in the spool."""
+        self._has_news.set()
 
     async def keep_reporting(self) -> None:
-        """Even an inventory that has not changed says that we are alive, and renews the lease."""
+        """Send the inventory at every interval, even unchanged. That says that we are alive, and renews the lease."""
         while True:
             await asyncio.sleep(self._settings.check_interval_s)
-            self._report_due = True
-            self._news.set()
+            self._is_report_due = True
+            self._has_news.set()
 
-    async def next_task(self) -> Task:
-        """Only once the spool is empty."""
-        while not self._waiting or self._spool.run_id:
-            self._changed.clear()
-            await self._changed.wait()
-        self._running = self._waiting.pop(0)
-        return self._running
+    async def next_run(self) -> LeasedRun:
+        """Return the next leased run, once there is one and the spool is empty."""
+        while not self._leases.has_waiting or self._spool.run_id:
+            self._has_received.clear()
+            await self._has_received.wait()
+        return self._leases.start_next()
 
     async def keep_connected(self, credentials: Credentials) -> None:
-        def note(attempt: tenacity.RetryCallState) -> None:
-            error = attempt.outcome.exception() if attempt.outcome else None
-            log.warning("no link to the aggregator", reason=str(error), retry_in_s=round(attempt.upcoming_sleep, 1))
+        """Connect again and again, with backoff.
 
+        Even a refusal is retried: an admin may fix its cause, and a restore command may still have to run.
+        """
         while True:
-            # Even a refusal is tried again: an admin may mend it, and a restore command may still be owed.
             async for attempt in tenacity.AsyncRetrying(
                 retry=tenacity.retry_if_exception_type(HungUp),
                 wait=tenacity.wait_random_exponential(multiplier=0.5, max=_LONGEST_BACKOFF_S),
-                before_sleep=note,
+                before_sleep=_log_retry,
             ):
                 with attempt:
-                    await self._one_spell(credentials)
+                    await self._connect_once(credentials)
 
-    async def _one_spell(self, credentials: Credentials) -> None:
-        """Returns when the backoff should start over."""
+    async def _connect_once(self, credentials: Credentials) -> None:
+        """Run one connection. Return if the backoff should start over, and raise HungUp if it should grow."""
         started = time.monotonic()
         try:
             await self.connect(credentials.channel(), credentials)
@@ -113,37 +106,47 @@ class Link:
             pass
         except HungUp as error:
             credentials.try_next_address()
-            if credentials.identity.certificate.not_valid_after_utc < datetime.now(UTC) + self._clock_offset:
-                raise HungUp("this node's identity has expired; run `ctxcert agent join` again") from None
+            if credentials.identity.certificate.not_valid_after_utc < self._aggregator_time():
+                raise HungUp("this node's identity has expired", "run `ctxcert agent join` again") from None
             if time.monotonic() - started < _LONGEST_BACKOFF_S:
                 raise
             log.warning("no link to the aggregator", reason=str(error))
 
     async def connect(self, channel: grpc.aio.Channel, credentials: Credentials | None = None) -> None:
-        """One stream, for as long as it lasts."""
+        """Run one stream for as long as it lasts, and then raise HungUp."""
         async with channel:
             stream = AgentServiceStub(channel).Work(wait_for_ready=credentials is None)
             tasks: list[asyncio.Task[None]] = []
             try:
                 await self._greet(stream, credentials)
-                work = [self._receive(stream), self._send(stream), *([self._renew(credentials)] if credentials else [])]
-                work += [_follow(channel, self._certificates)] if self._certificates else []
-                tasks = [asyncio.create_task(each) for each in work]
+                tasks.append(asyncio.create_task(self._receive(stream)))
+                tasks.append(asyncio.create_task(self._send(stream)))
+                if credentials:
+                    tasks.append(asyncio.create_task(self._renew(credentials)))
+                if self._cache:
+                    tasks.append(asyncio.create_task(follow_answers(channel, self._cache)))
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                next(task for task in tasks if task.done()).result()
+                finished = [task for task in tasks if task.done()]
+                finished[0].result()  # raises its error, if it had one
                 raise HungUp("the aggregator hung up")
             except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
-                raise _hung_up(await stream.code(), await stream.details(), self._certificates) from None
+                details = await stream.details()
+                if self._cache:
+                    void_if_refused(self._cache, await stream.code(), details, await stream.trailing_metadata())
+                raise HungUp(f"the aggregator hung up: {details}") from None
             finally:
                 for task in tasks:
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
-                self._lost()
+                self._leases.on_disconnected()
 
     async def _greet(self, stream: Stream, credentials: Credentials | None) -> None:
-        self._hello.spooled_run_id, self._hello.generation = self._spool.run_id, 1
+        """Send the hello, and take the aggregator's welcome."""
+        self._hello.spooled_run_id = self._spool.run_id
         if credentials:
             credentials.introduce(self._hello)
+        else:
+            self._hello.generation = 1
         try:
             async with asyncio.timeout(_WELCOME_LIMIT_S):
                 await stream.write(AgentMessage(hello=self._hello))
@@ -152,86 +155,69 @@ class Link:
             raise HungUp("the aggregator did not answer") from None
         if not isinstance(message, AggregatorMessage):
             raise HungUp("the aggregator hung up")
+        welcome = message.welcome
         if credentials:
-            credentials.welcomed(message.welcome.addresses)
+            credentials.welcomed(welcome.addresses)
         log.info("connected", node=self._hello.node, address=credentials.identity.address if credentials else None)
-        self._clock_offset = message.welcome.sent_at.ToDatetime(UTC) - datetime.now(UTC)
-        self._lease_s, self._sent = message.welcome.lease_s, 0
-        if self._lease_timer:
-            self._lease_timer.cancel()
-            self._lease_timer = None
-
-    def _lost(self) -> None:
-        """A run goes on for as long as its lease, after which the fleet's cap no longer counts it."""
-        self._waiting.clear()
-        if self._running and not self._lease_timer:
-            self._lease_timer = asyncio.get_running_loop().call_later(self._lease_s, self._running.stop.set)
+        self._clock_offset = welcome.sent_at.ToDatetime(UTC) - datetime.now(UTC)
+        self._sent_messages = 0
+        self._leases.on_connected(welcome.lease_s)
 
     async def _send(self, stream: Stream) -> None:
-        last = None
+        """Keep sending inventories and the spool's messages. An inventory goes first."""
+        last_inventory = None
         while True:
-            self._news.clear()
+            self._has_news.clear()
             inventory = self._inventory()
-            if inventory is not None and (self._report_due or inventory != last):
-                self._report_due, last, message = False, inventory, AgentMessage(inventory=inventory)
+            if inventory is not None and (self._is_report_due or inventory != last_inventory):
+                self._is_report_due = False
+                last_inventory = inventory
+                message = AgentMessage(inventory=inventory)
                 message.inventory.sent_at.GetCurrentTime()
-                message.inventory.unacknowledged_samples = max(0, self._spool.samples - self._acknowledged)
+                message.inventory.unacknowledged_samples = max(0, self._spool.samples - self._acknowledged_samples)
                 await stream.write(message)
-            elif self._sent < len(self._spool.messages):
-                self._sent += 1
-                await stream.write(self._spool.messages[self._sent - 1])
+            elif self._sent_messages < len(self._spool.messages):
+                message = self._spool.messages[self._sent_messages]
+                self._sent_messages += 1  # before the write, during which an ack may reset the count
+                await stream.write(message)
             else:
-                await self._news.wait()
+                await self._has_news.wait()
 
     async def _receive(self, stream: Stream) -> None:
+        """Act on the aggregator's messages until the stream ends."""
         while isinstance(message := await stream.read(), AggregatorMessage):
             if message.HasField("lease"):
-                self._take_lease(message.lease)
+                self._leases.add(message.lease)
             elif message.HasField("ack") and message.ack.run_id == self._spool.run_id:
                 self._take_ack(message.ack)
             elif message.stop_run_id:
-                self._stop(message.stop_run_id)
-            self._changed.set()
-
-    def _take_lease(self, lease: Lease) -> None:
-        self._waiting.append(task := Task(lease.run))
-        if lease.HasField("stop_after_s"):  # by our own stopwatch, which neither a wrong clock nor a cut link stops
-            asyncio.get_running_loop().call_later(lease.stop_after_s, task.stop.set)
+                self._leases.stop(message.stop_run_id)
+            self._has_received.set()
 
     def _take_ack(self, ack: Ack) -> None:
-        if ack.refusal and not self._refused:
+        """Take the acknowledgement of a sample, or of the run's end, which has no index and empties the spool."""
+        if ack.refusal and not self._is_run_refused:
             log.error("the aggregator refused a result", run=ack.run_id, reason=ack.refusal)
-            self._refused = True
-            self._stop(ack.run_id)
+            self._is_run_refused = True
+            self._leases.stop(ack.run_id)
         if ack.HasField("index"):
-            self._acknowledged = ack.index + 1
+            self._acknowledged_samples = ack.index + 1
         elif self._spool.has_ended:
-            self._spool.clear(refused=self._refused)
-            self._refused, self._sent, self._acknowledged = False, 0, 0
-
-    def _stop(self, run_id: str) -> None:
-        for task in (self._running, *self._waiting):
-            if task and task.run.id == run_id:
-                task.stop.set()
+            self._spool.clear(refused=self._is_run_refused)
+            self._is_run_refused = False
+            self._sent_messages = 0
+            self._acknowledged_samples = 0
 
     async def _renew(self, credentials: Credentials) -> None:
-        while not await credentials.renew_if_due(datetime.now(UTC) + self._clock_offset):
+        """Renew the identity when that is due, and then raise _Renewed."""
+        while not await credentials.renew_if_due(self._aggregator_time()):
             await asyncio.sleep(self._settings.check_interval_s)
         raise _Renewed
 
-
-async def _follow(channel: grpc.aio.Channel, certificates: Certificates) -> None:
-    try:
-        async for update in CertificateServiceStub(channel).Watch(WatchRequest(cursor=certificates.cursor)):
-            certificates.take(update)
-    except grpc.aio.AioRpcError as error:
-        if error.code() != grpc.StatusCode.UNIMPLEMENTED:
-            raise _hung_up(error.code(), error.details() or "", certificates) from None
-        certificates.disown("it serves no certificates; upgrade it")
-        await asyncio.Future()  # measuring goes on
+    def _aggregator_time(self) -> datetime:
+        return datetime.now(UTC) + self._clock_offset
 
 
-def _hung_up(code: grpc.StatusCode, details: str, certificates: Certificates | None) -> HungUp:
-    if certificates and (code in _REFUSALS or REMOVED in details):
-        certificates.disown(details)
-    return HungUp(f"the aggregator hung up: {details}")
+def _log_retry(attempt: tenacity.RetryCallState) -> None:
+    error = attempt.outcome.exception() if attempt.outcome else None
+    log.warning("no link to the aggregator", reason=str(error), retry_in_s=round(attempt.upcoming_sleep, 1))

@@ -1,18 +1,18 @@
 """The certificate service, over whatever holds the answers: the aggregator's store or an agent's cache."""
 
-import base64
 import functools
-import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from datetime import UTC, datetime
-from typing import Any, Protocol, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from ctxcert.answers import choose
+from ctxcert.answers import paging, states
+from ctxcert.answers.choose import choose, rank
+from ctxcert.answers.query import matching, wanted_facts
 from ctxcert.errors import ConfigError
 from ctxcert.v1 import certificate_service_pb2 as pb
 from ctxcert.v1.answer_pb2 import Answer
@@ -23,27 +23,39 @@ SERVICE = pb.DESCRIPTOR.services_by_name["CertificateService"].full_name
 Context = grpc.aio.ServicerContext[Any, Any]
 Health: TypeAlias = health.aio.HealthServicer
 Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
-_USUAL_PAGE = 50
-_QUESTIONS_KEPT = 10_000
+_DEFAULT_PAGE_SIZE = 50
 _PAGE_BYTES = 3_000_000  # clients take 4 MiB unless told otherwise
+_CHOICES_KEPT = 10_000
 
 
-class Source(Protocol):
+class AnswerSource(Protocol):
+    """Whatever holds the answers."""
+
     async def scope(self, node: str, context: Context) -> str:
-        """The node that the caller gets when it names this one. Empty means all. Aborts where it may not ask."""
+        """Return the node that the caller gets when it names this one, or abort the call. Empty means all."""
 
     async def nodes(self, first: str) -> Sequence[str]:
-        """The names from `first` on, in order."""
+        """Return the nodes' names from `first` on, in order."""
 
     async def answers(self, node: str) -> Sequence[Answer]:
-        """Never changed in place, so the same object means the same answers."""
+        """Return a node's answers. They are never changed in place, so the same object means the same answers."""
 
-    async def keys(self) -> Sequence[SigningKey]: ...
+    async def keys(self) -> Sequence[SigningKey]:
+        """Return the public keys that records are signed with."""
 
-    def updates(self, node: str, cursor: int, context: Context) -> AsyncIterator[pb.Update]: ...
+    def updates(self, node: str, cursor: int, context: Context) -> AsyncIterator[pb.Update]:
+        """Yield the answers now and after each change, with the records that have ended since `cursor`."""
 
 
-def _refusing(method: Method) -> Method:
+class _CachedChoice(NamedTuple):
+    chosen_from: Sequence[Answer]
+    answer: Answer
+    lapses_at: float  # in seconds since the epoch
+
+
+def _refusing_bad_requests(method: Method) -> Method:
+    """Make a method answer a ConfigError with INVALID_ARGUMENT."""
+
     @functools.wraps(method)
     async def call(self: object, request: object, context: Context) -> object:
         try:
@@ -54,90 +66,91 @@ def _refusing(method: Method) -> Method:
     return cast(Method, call)
 
 
-class Certificates(CertificateServiceServicer):
-    def __init__(self, source: Source) -> None:
+class CertificateService(CertificateServiceServicer):
+    def __init__(self, source: AnswerSource) -> None:
         self._source = source
-        # By question: the answers that it was chosen from, the choice, and when time alone may change it.
-        self._chosen: dict[bytes, tuple[Sequence[Answer], Answer, float]] = {}
+        self._choices: dict[bytes, _CachedChoice] = {}  # by the serialised query
 
-    async def _of_one_node(self, query: pb.Query, context: Context) -> Sequence[Answer]:
-        query.node = node = await self._source.scope(query.node, context)
+    async def _answers_of_one_node(self, query: pb.Query, context: Context) -> Sequence[Answer]:
+        """Return the answers of the node that the caller means, and write that node's name into the query."""
+        node = await self._source.scope(query.node, context)
         if not node:
             raise ConfigError("name the node")
+        query.node = node
         return await self._source.answers(node)
 
-    @_refusing
+    @_refusing_bad_requests
     async def Get(self, request: pb.Query, context: Context) -> Answer:
-        known, question = await self._of_one_node(request, context), request.SerializeToString()
-        last = self._chosen.get(question)
-        if last and last[0] is known and time.time() < last[2]:
-            return last[1]
-        answer = choose.choose(_as_of_now(known), request)
-        if len(self._chosen) >= _QUESTIONS_KEPT:
-            self._chosen.clear()
+        """Return the answer to a query. Readers repeat theirs, so a choice is kept until it could change."""
+        answers = await self._answers_of_one_node(request, context)
+        key = request.SerializeToString()
+        cached = self._choices.get(key)
+        if cached and cached.chosen_from is answers and time.time() < cached.lapses_at:
+            return cached.answer
+        answer = choose(_as_of_now(answers), request)
+        if len(self._choices) >= _CHOICES_KEPT:
+            self._choices.clear()
         if answer.sequence:
-            self._chosen[question] = known, answer, choose.lapses_at(answer)
+            self._choices[key] = _CachedChoice(answers, answer, states.lapses_at(answer))
         return answer
 
-    @_refusing
+    @_refusing_bad_requests
     async def Pick(self, request: pb.PickRequest, context: Context) -> pb.PickResponse:
-        return choose.rank(_as_of_now(await self._of_one_node(request.query, context)), request)
+        answers = await self._answers_of_one_node(request.query, context)
+        return rank(_as_of_now(answers), request)
 
-    @_refusing
+    @_refusing_bad_requests
     async def List(self, request: pb.ListRequest, context: Context) -> pb.ListResponse:
-        choose.wanted_facts(request.query)
-        after, only = _read_token(request.page_token), await self._source.scope(request.query.node, context)
-        page, size = pb.ListResponse(), 0
-        for node in [only] if only else await self._source.nodes(after[0]):
-            matching = choose.matching(_as_of_now(await self._source.answers(node)), request.query)
-            for each in sorted(matching, key=choose.order):
-                if choose.order(each) <= after:
+        wanted = wanted_facts(request.query)
+        start = paging.read_token(request.page_token)
+        only_node = await self._source.scope(request.query.node, context)
+        nodes = [only_node] if only_node else await self._source.nodes(start.node)
+        page_size = request.page_size or _DEFAULT_PAGE_SIZE
+        page = pb.ListResponse()
+        page_bytes = 0
+        for node in nodes:
+            answers = _as_of_now(await self._source.answers(node))
+            for answer in sorted(matching(answers, request.query.latency_tier, wanted), key=paging.position_of):
+                if paging.position_of(answer) <= start:
                     continue
-                size += each.ByteSize()
-                if page.answers and (len(page.answers) >= (request.page_size or _USUAL_PAGE) or size > _PAGE_BYTES):
-                    last = json.dumps(choose.order(page.answers[-1]))
-                    page.next_page_token = base64.urlsafe_b64encode(last.encode()).decode()
+                page_bytes += answer.ByteSize()
+                is_full = len(page.answers) >= page_size or page_bytes > _PAGE_BYTES
+                if page.answers and is_full:
+                    page.next_page_token = paging.token_after(page.answers[-1])
                     return page
-                page.answers.append(each)
+                page.answers.append(answer)
         return page
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> AsyncIterator[pb.Update]:
         node = await self._source.scope(request.node, context)
         async for update in self._source.updates(node, request.cursor, context):
             now = datetime.now(UTC)
-            for each in update.answers:
-                each.CopyFrom(choose.as_of(each, now))
+            for answer in update.answers:
+                answer.CopyFrom(states.as_of(answer, now))
             yield update
 
     async def ListKeys(self, request: pb.ListKeysRequest, context: Context) -> pb.ListKeysResponse:
         return pb.ListKeysResponse(keys=await self._source.keys())
 
 
-def _as_of_now(known: Sequence[Answer]) -> list[Answer]:
+def _as_of_now(answers: Sequence[Answer]) -> list[Answer]:
     now = datetime.now(UTC)
-    return [choose.as_of(each, now) for each in known]
-
-
-def _read_token(token: str) -> tuple[str, ...]:
-    """It names the last answer and not its position, so that a change between two pages skips nothing."""
-    try:
-        last = json.loads(base64.urlsafe_b64decode(token)) if token else [""] * 4
-    except ValueError:
-        last = None
-    if not isinstance(last, list) or [type(part) for part in last] != [str] * 4:
-        raise ConfigError("page_token must be the next_page_token of the page before")
-    return tuple(last)
+    return [states.as_of(answer, now) for answer in answers]
 
 
 async def set_health(checks: Health, *, serving: bool) -> None:
+    """Set what the health service says of the whole server and of the certificate service."""
     response = health_pb2.HealthCheckResponse
+    status = response.SERVING if serving else response.NOT_SERVING
     for service in ("", SERVICE):
-        await checks.set(service, response.SERVING if serving else response.NOT_SERVING)
+        await checks.set(service, status)
 
 
-def add_certificate_service(server: grpc.aio.Server, source: Source, checks: Health, *other_services: str) -> None:
-    """With the standard health and reflection services."""
-    add_CertificateServiceServicer_to_server(Certificates(source), server)
+def add_certificate_service(
+    server: grpc.aio.Server, source: AnswerSource, checks: Health, *other_services: str
+) -> None:
+    """Add the certificate service to a server, with the standard health and reflection services."""
+    add_CertificateServiceServicer_to_server(CertificateService(source), server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     listed = [SERVICE, *other_services, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(listed, server)

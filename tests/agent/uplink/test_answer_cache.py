@@ -3,19 +3,19 @@
 import asyncio
 import contextlib
 from datetime import timedelta
+from unittest import mock
 
 import grpc
 import pytest
 
 from ctxcert.errors import ConfigError
-from ctxcert.rpc.refusals import REMOVED
 from ctxcert.v1 import answer_pb2 as pb
 from ctxcert.v1.agent_service_pb2 import BackendReport, CellReport
 from ctxcert.v1.certificate_pb2 import STATUS_REVOKED
 from ctxcert.v1.certificate_service_pb2 import Ended, PickRequest, Query, Update, WatchRequest
 from ctxcert.v1.certificate_service_pb2_grpc import CertificateServiceStub
 from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP, ERROR_KIND_UNREACHABLE, Error
-from ctxcert_agent.uplink import answer_cache, answer_socket
+from ctxcert_agent.uplink import answer_cache, answer_socket, cache_files
 from tests.support.signed_records import answer, public, record
 
 GET = Query(model_digest="00")
@@ -37,39 +37,39 @@ async def start(folder):
 
         async def restart(node="a"):
             await stack.aclose()
-            held = answer_cache.Certificates(node, folder, folder / "keys.pem")
-            await stack.enter_async_context(answer_socket.serving(held, folder / "s", configured=True))
+            cache = answer_cache.AnswerCache(node, folder, folder / "keys.pem")
+            await stack.enter_async_context(answer_socket.serving(cache, folder / "s", configured=True))
             options = [("grpc.use_local_subchannel_pool", 1)]
             channel = await stack.enter_async_context(grpc.aio.insecure_channel(f"unix:{folder}/s", options))
-            return held, CertificateServiceStub(channel)
+            return cache, CertificateServiceStub(channel)
 
         yield restart
 
 
 @pytest.fixture
 async def running(start):
-    held, stub = await start()
-    held.see(seeing(record()))
-    held.take(telling(answer(record())))
-    return held, stub
+    cache, stub = await start()
+    cache.update_cells(seeing(record()))
+    cache.receive(telling(answer(record())))
+    return cache, stub
 
 
 async def test_it_answers_after_a_restart_with_the_backend_away_but_not_before_it_has_looked(running, start):
-    held, stub = await start()
+    cache, stub = await start()
     with pytest.raises(grpc.aio.AioRpcError, match="Deadline"):
         await stub.Get(GET, timeout=0.1)
 
-    held.see(AWAY)
+    cache.update_cells(AWAY)
 
     assert (await stub.Get(GET)).certified_context == 8192
 
 
 @pytest.mark.parametrize(("change", "offered"), [({"slots": 4}, 0), ({"driver_version": "2"}, 8192)])
 async def test_a_change_that_the_aggregator_has_not_heard_of_outlasts_a_restart(running, start, change, offered):
-    running[0].see(seeing(record(**change)))
+    running[0].update_cells(seeing(record(**change)))
     before = await running[1].Get(GET)
-    held, stub = await start()
-    held.see(AWAY)
+    cache, stub = await start()
+    cache.update_cells(AWAY)
 
     for got in (before, await stub.Get(GET)):
         assert (got.state, got.certified_context, got.provisional_context) == (pb.STATE_STALE, 0, offered)
@@ -77,58 +77,58 @@ async def test_a_change_that_the_aggregator_has_not_heard_of_outlasts_a_restart(
 
 
 async def test_a_backend_that_cannot_be_read_is_no_outage(running):
-    held, stub = running
+    cache, stub = running
 
-    held.see([BackendReport(name="url", problems=[Error(kind=ERROR_KIND_SETUP)])])
+    cache.update_cells([BackendReport(name="url", problems=[Error(kind=ERROR_KIND_SETUP)])])
 
     assert (await stub.Get(GET)).state == pb.STATE_STALE
 
 
 async def test_a_twin_that_cannot_be_read_does_not_get_the_others_claim(running):
-    held, stub = running
+    cache, stub = running
     twin = record(2, tiers=1, slots=4)
-    held.take(telling(answer(record()), answer(twin)))
+    cache.receive(telling(answer(record()), answer(twin)))
 
     for report in (
         BackendReport(name="other", cells=[CellReport(cell=twin.cell)]),
         BackendReport(name="other", problems=[Error(kind=ERROR_KIND_SETUP, message="a wrong key")]),
         BackendReport(name="other", problems=[Error(kind=ERROR_KIND_UNREACHABLE)]),
     ):
-        held.see([*seeing(record()), report])
+        cache.update_cells([*seeing(record()), report])
         assert (await stub.Get(GET)).state == pb.STATE_AMBIGUOUS
         own = await stub.Get(Query(model_digest="00", facts={"slots": "4"}))
         assert own.state == (pb.STATE_STALE if report.problems else pb.STATE_CERTIFIED)
 
 
 async def test_a_twin_that_the_aggregator_has_not_heard_of_does_not_get_the_others_claim(running):
-    held, stub = running
+    cache, stub = running
 
-    held.see([*seeing(record()), BackendReport(name="other", cells=[CellReport(cell=record(slots=4).cell)])])
+    cache.update_cells([*seeing(record()), BackendReport(name="other", cells=[CellReport(cell=record(slots=4).cell)])])
 
     assert (await stub.Get(GET)).state == pb.STATE_AMBIGUOUS
     assert (await stub.Get(Query(model_digest="00", facts={"slots": "4"}))).state == pb.STATE_NEVER_MEASURED
 
 
-@pytest.mark.parametrize(("refusal", "state"), [(f"a {REMOVED}", pb.STATE_REVOKED), ("replaced", pb.STATE_STALE)])
-async def test_a_node_that_the_aggregator_refuses_serves_nothing_as_valid(running, start, refusal, state):
-    running[0].disown(refusal)
-    held, stub = await start()
-    held.see(seeing(record()))
+@pytest.mark.parametrize(("removed", "state"), [(True, pb.STATE_REVOKED), (False, pb.STATE_STALE)])
+async def test_a_node_that_the_aggregator_refuses_serves_nothing_as_valid(running, start, removed, state):
+    running[0].void_all("a reason", removed=removed)
+    cache, stub = await start()
+    cache.update_cells(seeing(record()))
 
-    assert ((await stub.Get(GET)).state, held.cursor) == (state, 0)
+    assert ((await stub.Get(GET)).state, cache.cursor) == (state, 0)
 
 
 @pytest.mark.parametrize("trouble", ["a changed byte", "another node's", "a full disk"])
 async def test_a_cache_that_cannot_be_believed_is_not_served(running, start, folder, monkeypatch, trouble):
-    path = folder / answer_cache.TOLD_FILE
+    path = folder / cache_files.RECEIVED_FILE
     if trouble == "a changed byte":
         path.write_bytes(path.read_bytes().replace(b"agentic", b"agentiC", 1))
     elif trouble == "a full disk":
-        monkeypatch.setattr("os.fsync", lambda _: (_ for _ in ()).throw(OSError(28, "No space left on device")))
-        running[0].take(telling(answer(record(), status=STATUS_REVOKED)))
+        monkeypatch.setattr("os.fsync", mock.Mock(side_effect=OSError(28, "No space left on device")))
+        running[0].receive(telling(answer(record(), status=STATUS_REVOKED)))
         assert (await running[1].Get(GET)).state == pb.STATE_REVOKED
-    held, stub = await start("b" if trouble == "another node's" else "a")
-    held.see(seeing(record()))
+    cache, stub = await start("b" if trouble == "another node's" else "a")
+    cache.update_cells(seeing(record()))
 
     with pytest.raises(grpc.aio.AioRpcError, match="not yet heard from the aggregator"):
         await stub.Get(GET)
@@ -136,10 +136,10 @@ async def test_a_cache_that_cannot_be_believed_is_not_served(running, start, fol
 
 async def test_a_watch_tells_of_a_revocation_in_its_break_and_of_expiry(running, start):
     cursor = (await running[1].Watch(WatchRequest()).read()).cursor
-    running[0].take(telling(cursor=2, ended=[Ended(sequence=1, status=STATUS_REVOKED, cursor=2)]))
-    running[0].take(telling(answer(record(2, lasts=timedelta(seconds=0.5))), cursor=3))
-    held, stub = await start()
-    held.see(seeing(record()))
+    running[0].receive(telling(cursor=2, ended=[Ended(sequence=1, status=STATUS_REVOKED, cursor=2)]))
+    running[0].receive(telling(answer(record(2, lasts=timedelta(seconds=0.5))), cursor=3))
+    cache, stub = await start()
+    cache.update_cells(seeing(record()))
 
     await stub.Get(GET)
     stream = stub.Watch(WatchRequest(cursor=cursor))
@@ -154,11 +154,11 @@ async def test_a_watch_tells_of_a_revocation_in_its_break_and_of_expiry(running,
 
 
 async def test_the_picker_gets_the_largest_context_first_then_the_fastest_and_what_only_fits_apart(running):
-    held, stub = running
+    cache, stub = running
     fast, slow, small, new = (record(n, model_name=name) for n, name in enumerate(["z", "a", "small", "new"], 1))
     fast.tiers[1].warm.turn_ms.p95, small.certified_context, small.fits_context = 100, 4096, 8192
-    held.see(seeing(fast, slow, small, new))
-    held.take(telling(*map(answer, (slow, small, fast))))
+    cache.update_cells(seeing(fast, slow, small, new))
+    cache.receive(telling(*map(answer, (slow, small, fast))))
 
     for needed, groups in ((8192, [["z", "a"], ["small"], ["new"]]), (0, [["z", "a", "small"], [], ["new"]])):
         picked = await stub.Pick(PickRequest(min_context=needed))

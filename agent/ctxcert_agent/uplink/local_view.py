@@ -1,0 +1,111 @@
+"""Correcting the aggregator's answers by what the agent sees now, which the aggregator may not have heard yet."""
+
+from collections.abc import Mapping, Sequence
+
+from ctxcert.answers import lifecycle, states
+from ctxcert.facts import changed_facts, text_of
+from ctxcert.rpc.problems import OUTAGES, problems_of
+from ctxcert.v1.agent_service_pb2 import BackendReport, CellReport, Inventory
+from ctxcert.v1.answer_pb2 import Answer
+from ctxcert.v1.cell_pb2 import Cell
+from ctxcert.v1.sample_pb2 import Error, Sample
+
+
+def local_cells_after(reports: Sequence[BackendReport], before: Inventory) -> Inventory:
+    """Return the cells that this node has after a check. A cell that cannot be read has the error as its `check`."""
+    cells_before = {backend.name: backend.cells for backend in before.backends}
+    after = Inventory()
+    for report in reports:
+        after.backends.add(name=report.name, cells=_cells_of_backend(report, cells_before.get(report.name, ())))
+    return after
+
+
+def _cells_of_backend(report: BackendReport, before: Sequence[CellReport]) -> list[CellReport]:
+    """Return the reported cells, and the earlier ones that only a problem kept out of the report.
+
+    A backend that is away has not changed, and modeld asks for its certificate before it answers anyone. A cell that
+    cannot be read may still be serving, so it is kept and marked until it is read again.
+    """
+    by_model = {text_of(found.cell.facts, "model_name"): CellReport(cell=found.cell) for found in report.cells}
+    for earlier in before:
+        model = text_of(earlier.cell.facts, "model_name") or ""
+        if model in by_model:
+            continue
+        problems = problems_of(report, model)
+        faults = [problem for problem in problems if problem.kind not in OUTAGES]
+        if faults:
+            error = Error(kind=faults[0].kind, message=faults[0].message)
+            by_model[model] = CellReport(cell=earlier.cell, check=Sample(error=error))
+        elif problems:
+            by_model[model] = earlier
+    return list(by_model.values())
+
+
+def corrected_answers(node: str, received: Sequence[Answer], local_cells: Inventory) -> list[Answer]:
+    """Return the answers to serve: those received, made stale where their cell is changed, gone or unreadable."""
+    cells = {}
+    read_errors = {}
+    for backend in local_cells.backends:
+        for report in backend.cells:
+            cells[report.cell.id] = report.cell
+            if report.HasField("check"):
+                read_errors[report.cell.id] = report.check.error.message
+    answers = []
+    for answer in _answers_for_cells(node, received, cells):
+        if answer.sequence and answer.cell_id in read_errors:
+            answers.append(states.stale(answer, f"the cell cannot be read: {read_errors[answer.cell_id]}"))
+        else:
+            answers.append(answer)
+    return answers
+
+
+def _answers_for_cells(node: str, received: Sequence[Answer], cells: Mapping[str, Cell]) -> list[Answer]:
+    """Return the answers with the aggregator's idea of the current cells replaced by `cells`.
+
+    A cell that the aggregator has not heard of gets an answer too. Otherwise another cell of the same model would
+    answer in its place.
+    """
+    answers = []
+    lost = []  # records of cells that the aggregator takes for current, and that are not here
+    for answer in received:
+        if answer.cell_id in cells or not answer.current:
+            answers.append(answer)
+        elif answer.sequence:
+            lost.append(answer)
+
+    current = [answer for answer in received if answer.current]
+    known_ids = {answer.cell_id for answer in current}
+    new_cells = [cell for cell in cells.values() if cell.id not in known_ids]
+    profiles = sorted({answer.latency_tier for answer in current}) or [""]
+    predecessors = {profile: _predecessors(new_cells, lost, profile) for profile in profiles}
+    for cell in new_cells:
+        for profile in profiles:
+            predecessor = predecessors[profile].get(cell.id)
+            if predecessor is None:
+                answer = states.never_measured()
+            else:
+                lost.remove(predecessor)
+                answer = _after_change(predecessor, cell)
+            answers.append(states.about(answer, node, cell, profile))
+
+    for answer in lost:
+        gone = states.stale(answer, "the agent no longer sees this cell")
+        gone.current = False
+        answers.append(gone)
+    return answers
+
+
+def _predecessors(new_cells: Sequence[Cell], lost: Sequence[Answer], profile: str) -> dict[str, Answer]:
+    """Return the lost answer of this profile that speaks for each new cell, by the cell's id."""
+    keys = {cell.id: lifecycle.model_key(cell.facts) for cell in new_cells}
+    oldest_first = sorted(lost, key=lambda answer: answer.sequence)
+    past = [(lifecycle.model_key(answer.facts), answer) for answer in oldest_first if answer.latency_tier == profile]
+    return lifecycle.find_predecessors(keys, measured=(), past=past).predecessors
+
+
+def _after_change(before: Answer, cell: Cell) -> Answer:
+    """Return the answer of an earlier cell as stale, with any figure that carries over to the changed cell."""
+    earlier_cell = Cell(facts=before.facts)
+    answer = states.stale(before, f"the cell changed: {', '.join(changed_facts(earlier_cell, cell))}")
+    answer.provisional_context = lifecycle.carried_over(lifecycle.claim_of(before), earlier_cell, cell)
+    return answer
