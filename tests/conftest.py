@@ -53,10 +53,11 @@ def stand_in(tmp_path_factory):
 def certify(tmp_path):
     """Runs `ctxcert certify --json` on a URL: raw and quick, unless the arguments say otherwise."""
 
-    def run(url, *arguments, policy=None, env=None, json=True):
+    def run(url, *arguments, policy=None, env=None, json=True, real_process=False):
         arguments = [str(argument) for argument in arguments]
         defaults = ["--level", "quick", *["--raw"] * ("--contenox" not in arguments), *["--json"] * json]
         files = ["--policy", write_policy(tmp_path, policy), "--state-dir", tmp_path / "state"]
-        return ctxcert("certify", *(["--url", url] if url else []), *files, *defaults, *arguments, env=env)
+        where = ["--url", url] if url else []
+        return ctxcert("certify", *where, *files, *defaults, *arguments, env=env, real_process=real_process)
 
     return run

@@ -32,7 +32,7 @@ def agent_of_its_own(fleet, config):
     agent.state.mkdir()
     give(agent.state, AGENT)
     agent.config.write_text(f"check_interval_s = 2\n{config}")
-    agent.joined = ctxcert("agent", "join", fleet.token(), "--name", "a", *agent.where)
+    agent.joined = ctxcert("agent", "join", fleet.token(), "--name", "a", *agent.where, real_process=True)
     assert {path.stat().st_uid for path in agent.state.rglob("*")} == {AGENT}
     return agent
 

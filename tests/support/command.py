@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.support import warm
+
 CTXCERT = str(Path(sys.executable).with_name("ctxcert"))
 
 # The smallest workload, with budgets that a busy test machine does not miss.
@@ -76,10 +78,19 @@ def environment(**extra):
     return os.environ | {"CTXCERT_SEARCH": "", "SSL_CERT_FILE": os.devnull} | extra
 
 
-def ctxcert(*arguments, env=None, timeout=280):
-    done = subprocess.run(
-        [CTXCERT, *map(str, arguments)], capture_output=True, text=True, env=environment(**env or {}), timeout=timeout
-    )
+def command_line(arguments, env, real_process):
+    """Return the argv that runs `ctxcert`: from a warm server (see warm.py), unless it takes a real process."""
+    words = [str(argument) for argument in arguments]
+    if real_process or not warm.can_run_with(env):
+        return [CTXCERT, *words]
+    return [*warm.command(), *words]
+
+
+def ctxcert(*arguments, env=None, timeout=280, real_process=False):
+    """Run the command to its end. With `real_process`, it and its workers each start in a fresh interpreter."""
+    env = environment(**env or {})
+    argv = command_line(arguments, env, real_process)
+    done = subprocess.run(argv, capture_output=True, text=True, env=env, timeout=timeout)
     assert "Traceback" not in done.stderr, done.stderr
     return Result(done.returncode, done.stdout, done.stderr)
 
