@@ -87,7 +87,8 @@ class CertificateService(CertificateServiceServicer):
         cached = self._choices.get(key)
         if cached and cached.chosen_from is answers and time.time() < cached.lapses_at:
             return cached.answer
-        answer = choose(_as_of_now(answers), request)
+        # Expiry does not affect which answer is chosen, so only that one is checked for it.
+        answer = states.as_of(choose(answers, request), datetime.now(UTC))
         if len(self._choices) >= _CHOICES_KEPT:
             self._choices.clear()
         if answer.sequence:
