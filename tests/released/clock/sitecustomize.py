@@ -6,6 +6,7 @@ Recorded certificates expire after 30 days, so they are read at the time when th
 import ctypes
 import gc
 import os
+import sys
 import time
 from datetime import datetime
 
@@ -14,11 +15,15 @@ _OFFSET_S = float(os.environ["TEST_CLOCK_S"]) - _real_time()
 
 
 def _shifted_time():
-    return _real_time() + _OFFSET_S
+    """Shifts the time for ctxcert only. gRPC makes its deadlines from it, and checks them against the real clock."""
+    caller = sys._getframe(1).f_globals.get("__name__", "")
+    if caller.startswith("ctxcert"):
+        return _real_time() + _OFFSET_S
+    return _real_time()
 
 
 def _shifted_now(cls, tz=None):
-    return cls.fromtimestamp(_shifted_time(), tz)
+    return cls.fromtimestamp(_real_time() + _OFFSET_S, tz)
 
 
 time.time = _shifted_time
