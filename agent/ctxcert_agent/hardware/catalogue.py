@@ -16,14 +16,18 @@ from ctxcert.text.toml import Section, load_toml
 from ctxcert.v1.fact_pb2 import FACT_SOURCE_CATALOGUE, FACT_SOURCE_DRIVER, FACT_SOURCE_OPERATOR
 
 # What a driver reports, as a share of the nominal size. ECC takes 6%, and a kernel its own part of RAM.
-_SIZE_RANGE = (0.89, 1.03)
+_LEAST_SIZE_SHARE = 0.89
+_MOST_SIZE_SHARE = 1.03
 _FIGURES = ("memory_type", "memory_bus_bits", "memory_bandwidth_gb_s")
+_NAME_AND_SIZE = re.compile(r"(?P<name>.+?)[\s:,]+(?P<size_gb>\d{1,4}) ?gi?b", re.IGNORECASE)
 _FILLER_WORDS = re.compile(r"nvidia|geforce|tesla|amd|radeon|instinct|intel|graphics|apple|oam")
 
 _PciId = Annotated[str, Field(pattern=r"^[0-9a-f]{4}:[0-9a-f]{4}(:[0-9a-f]{2})?$")]
 
 
 class Entry(Section):
+    """One variant of a product, as a catalogue file gives it."""
+
     name: Annotated[str, Field(pattern=r"\w")]
     pci_ids: list[_PciId] = Field(default_factory=list)
     memory_gb: list[PositiveFloat] = Field(default_factory=list)  # as on the box; empty matches any size
@@ -45,51 +49,52 @@ class Catalogue:
     operator: Sequence[Entry] = ()
 
     def variants(self, facts: Facts) -> list[Entry]:
-        """Every entry for this product, of whatever size."""
-        return [entry for entry in (*self.operator, *self.built_in) if _is_product(entry, facts)]
+        """Return every entry for this product, of whatever size."""
+        return [entry for entry in [*self.operator, *self.built_in] if _is_product(entry, facts)]
 
     def is_unified(self, facts: Facts) -> bool:
+        """Return whether this product shares the host's memory."""
         return any("unified" in (entry.memory_type or "") for entry in self.variants(facts))
 
     def only_size(self, facts: Facts) -> Facts:
-        """The memory size, for a product that comes in one size only."""
-        sizes = {size for entry in self.variants(facts) for size in entry.memory_gb}
-        return known(FACT_SOURCE_CATALOGUE, memory_bytes=sizes.pop() * 2**30 if len(sizes) == 1 else None)
+        """Return the memory size as a fact, if the product comes in one size only."""
+        sizes_gb = _sizes_gb(self.variants(facts))
+        if len(sizes_gb) != 1:
+            return {}
+        return known(FACT_SOURCE_CATALOGUE, memory_bytes=sizes_gb[0] * 2**30)
 
     def complete(self, facts: Facts) -> Facts:
-        """The built-in entries only fill gaps. The operator's yield to nothing but the driver itself."""
-        published = known(FACT_SOURCE_CATALOGUE, **_agreed(_matches(self.built_in, facts)))
-        declared = known(FACT_SOURCE_OPERATOR, **_agreed(_matches(self.operator, facts)))
+        """Return the facts with the catalogue's figures added.
+
+        The built-in entries only fill gaps. The operator's entries replace everything but the driver's own readings.
+        """
+        published = known(FACT_SOURCE_CATALOGUE, **_agreed_figures(_matches(self.built_in, facts)))
+        declared = known(FACT_SOURCE_OPERATOR, **_agreed_figures(_matches(self.operator, facts)))
         read = {name: fact for name, fact in facts.items() if fact.source == FACT_SOURCE_DRIVER}
         return published | facts | declared | read
 
     def named(self, text: str) -> Facts:
-        """The device that a user means by a name such as `rtx 4090` or `M4 Max 128GB`."""
+        """Return the facts of the device that a user means by a name such as `rtx 4090` or `M4 Max 128GB`."""
         entries = [*self.operator, *self.built_in]
-        name, size_gb = text, None
+        name = text
+        size_gb = None
         found = _called(entries, name)
-        if not found and (sized := re.fullmatch(r"(.+?)[\s:,]+(\d{1,4}) ?gi?b", text.strip(), re.IGNORECASE)):
-            name, size_gb = sized[1], float(sized[2])
+        if not found and (match := _NAME_AND_SIZE.fullmatch(text.strip())):
+            name = match["name"]
+            size_gb = float(match["size_gb"])
             found = _called(entries, name)
-        names = sorted({" ".join(_words(entry.name)): entry.name for entry in found}.values())
-        if not names:
-            by_words = {" ".join(_words(entry.name)): entry.name for entry in entries}
-            nearest = difflib.get_close_matches(" ".join(_words(name)), by_words, n=1, cutoff=0)[0]
-            raise ConfigError(f"the catalogue has no {text!r}; the nearest is {by_words[nearest]!r}")
-        if len(names) > 1:
-            raise ConfigError(f"{text!r} could be any of: {', '.join(names)}")
-        sizes = sorted({size for entry in found for size in entry.memory_gb})
-        if size_gb is None and len(sizes) == 1:
-            size_gb = sizes[0]
-        if not size_gb or (sizes and size_gb not in sizes):
-            choices = f" ({', '.join(f'{size:g}' for size in sizes)} GB)" if sizes else ""
-            example = f"{names[0]} {sizes[-1] if sizes else 64:g}GB"
-            raise ConfigError(f"give one of the memory sizes of {names[0]}{choices}, as in {example!r}")
+        if not found:
+            raise ConfigError(f"the catalogue has no {text!r}; the nearest is {_nearest_name(entries, name)!r}")
+        products = sorted(_names_by_words(found).values())
+        if len(products) > 1:
+            raise ConfigError(f"{text!r} could be any of: {', '.join(products)}")
+        [product] = products
+        size_gb = _choose_size_gb(product, size_gb, _sizes_gb(found))
         source = FACT_SOURCE_OPERATOR if found[0] in self.operator else FACT_SOURCE_CATALOGUE
-        facts = known(source, device_kind="gpu", accelerator_model=names[0], memory_bytes=size_gb * 2**30)
-        # Of variants that share name and size, the fastest keeps the speed an upper limit.
-        variants = sorted(_matches(self.built_in, facts), key=lambda entry: entry.memory_bandwidth_gb_s or 0)
-        return Catalogue(variants[-1:], self.operator).complete(facts)
+        facts = known(source, device_kind="gpu", accelerator_model=product, memory_bytes=size_gb * 2**30)
+        # Of the variants that share name and size, take the fastest, so that the speed stays an upper limit.
+        by_speed = sorted(_matches(self.built_in, facts), key=lambda entry: entry.memory_bandwidth_gb_s or 0)
+        return Catalogue(built_in=by_speed[-1:], operator=self.operator).complete(facts)
 
 
 @functools.cache
@@ -98,58 +103,99 @@ def _built_in() -> list[Entry]:
 
 
 def load(operator_file: Path | None = None) -> Catalogue:
-    return Catalogue(_built_in(), load_toml(operator_file, _File).devices if operator_file else ())
+    """Return the built-in catalogue, with the operator's entries if there is a file of them."""
+    if operator_file is None:
+        return Catalogue(_built_in())
+    return Catalogue(_built_in(), load_toml(operator_file, _File).devices)
 
 
 def _words(name: str) -> list[str]:
-    words = re.findall(r"[a-z0-9]+", re.sub(r"\((r|tm)\)", " ", name.lower()))
+    """Return the words that tell products apart: `rtx` and `4090` for `NVIDIA GeForce RTX(TM) 4090`."""
+    without_marks = re.sub(r"\((r|tm)\)", " ", name.lower())
+    words = re.findall(r"[a-z0-9]+", without_marks)
     return [word for word in words if not _FILLER_WORDS.fullmatch(word)]
 
 
+def _names_by_words(entries: Sequence[Entry]) -> dict[str, str]:
+    return {" ".join(_words(entry.name)): entry.name for entry in entries}
+
+
+def _nearest_name(entries: Sequence[Entry], name: str) -> str:
+    names = _names_by_words(entries)
+    [nearest] = difflib.get_close_matches(" ".join(_words(name)), names, n=1, cutoff=0)
+    return names[nearest]
+
+
 def _called(entries: Sequence[Entry], name: str) -> list[Entry]:
-    """By the whole name, or else its end (`4090`), or else any of its words (`H100`)."""
+    """Return the entries with this whole name, or else this ending (`4090`), or else these words (`H100`)."""
     wanted = _words(name)
     if not wanted:
         return []
-    return (
-        [entry for entry in entries if "".join(_words(entry.name)) == "".join(wanted)]
-        or [entry for entry in entries if _words(entry.name)[-len(wanted) :] == wanted]
-        or [entry for entry in entries if set(wanted) <= set(_words(entry.name))]
-    )
+    if whole := [entry for entry in entries if "".join(_words(entry.name)) == "".join(wanted)]:
+        return whole
+    if ending := [entry for entry in entries if _words(entry.name)[-len(wanted) :] == wanted]:
+        return ending
+    return [entry for entry in entries if set(wanted) <= set(_words(entry.name))]
+
+
+def _sizes_gb(entries: Sequence[Entry]) -> list[float]:
+    return sorted({size for entry in entries for size in entry.memory_gb})
+
+
+def _choose_size_gb(product: str, asked_gb: float | None, sizes_gb: list[float]) -> float:
+    """Return the size that the user asked for, or the product's only one. With no listed sizes, any is accepted."""
+    if asked_gb is None and len(sizes_gb) == 1:
+        return sizes_gb[0]
+    if asked_gb and (asked_gb in sizes_gb or not sizes_gb):
+        return asked_gb
+    choices = ""
+    example = f"{product} 64GB"
+    if sizes_gb:
+        choices = f" ({', '.join(f'{size:g}' for size in sizes_gb)} GB)"
+        example = f"{product} {max(sizes_gb):g}GB"
+    raise ConfigError(f"give one of the memory sizes of {product}{choices}, as in {example!r}")
 
 
 def _is_product(entry: Entry, facts: Facts) -> bool:
-    name, pci_id = text_of(facts, "accelerator_model"), text_of(facts, "pci_id") or ""
-    return (name is not None and _words(name) == _words(entry.name)) or (
-        "virtual" not in facts and any(map(pci_id.startswith, entry.pci_ids))  # a vGPU has its parent's id
-    )
+    name = text_of(facts, "accelerator_model")
+    if name is not None and _words(name) == _words(entry.name):
+        return True
+    if "virtual" in facts:  # a vGPU has its parent's PCI id
+        return False
+    pci_id = text_of(facts, "pci_id") or ""
+    return pci_id.startswith(tuple(entry.pci_ids))
 
 
 def _matches(entries: Sequence[Entry], facts: Facts) -> list[Entry]:
-    size_gib = (number_of(facts, "memory_bytes") or 0) / 2**30
-    cores, clock_mhz = number_of(facts, "gpu_cores"), number_of(facts, "memory_clock_mhz")
-    low, high = _SIZE_RANGE
-    matches = [
-        entry
-        for entry in entries
-        if _is_product(entry, facts)
-        and (not entry.memory_gb or any(low <= size_gib / size <= high for size in entry.memory_gb))
-        and not (cores and entry.gpu_cores and cores != entry.gpu_cores)
-    ]
+    """Return the entries for this product that agree with its memory size, cores and memory clock."""
+    matches = [entry for entry in entries if _is_product(entry, facts) and _has_size_and_cores(entry, facts)]
     # Some products come with two kinds of memory of one size, and only the clock tells them apart.
-    by_clock = [
-        entry
-        for entry in matches
-        if clock_mhz
-        and entry.memory_bus_bits
-        and entry.memory_bandwidth_gb_s
-        and abs(clock_mhz * entry.memory_bus_bits / 4000 / entry.memory_bandwidth_gb_s - 1) < 0.02
-    ]
+    by_clock = [entry for entry in matches if _has_memory_clock(entry, facts)]
     return by_clock or matches
 
 
-def _agreed(entries: Sequence[Entry]) -> dict[str, str | float | None]:
-    """A figure on which the candidates differ stays unknown."""
-    values = {key: {getattr(entry, key) for entry in entries} for key in _FIGURES}
+def _has_size_and_cores(entry: Entry, facts: Facts) -> bool:
+    cores = number_of(facts, "gpu_cores")
+    if cores and entry.gpu_cores and cores != entry.gpu_cores:
+        return False
+    if not entry.memory_gb:
+        return True
+    size_gib = (number_of(facts, "memory_bytes") or 0) / 2**30
+    return any(_LEAST_SIZE_SHARE <= size_gib / nominal <= _MOST_SIZE_SHARE for nominal in entry.memory_gb)
+
+
+def _has_memory_clock(entry: Entry, facts: Facts) -> bool:
+    clock_mhz = number_of(facts, "memory_clock_mhz")
+    if not clock_mhz or not entry.memory_bus_bits or not entry.memory_bandwidth_gb_s:
+        return False
+    gb_s = clock_mhz * entry.memory_bus_bits * 2 / 8000  # two transfers a clock
+    return abs(gb_s / entry.memory_bandwidth_gb_s - 1) < 0.02
+
+
+def _agreed_figures(entries: Sequence[Entry]) -> dict[str, str | float | None]:
+    """Return the name and the figures on which all the entries agree."""
+    values = {}
+    for figure in _FIGURES:
+        values[figure] = {getattr(entry, figure) for entry in entries}
     values["accelerator_model"] = {entry.name for entry in entries}
-    return {key: choices.pop() for key, choices in values.items() if len(choices) == 1}
+    return {name: choices.pop() for name, choices in values.items() if len(choices) == 1}

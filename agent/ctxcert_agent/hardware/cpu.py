@@ -12,52 +12,66 @@ import psutil
 from ctxcert.facts import Facts, known, number_of
 from ctxcert.v1.fact_pb2 import FACT_SOURCE_DERIVED, FACT_SOURCE_DRIVER, FACT_SOURCE_MEASURED
 from ctxcert_agent.hardware import bandwidth, dmi
-from ctxcert_agent.hardware.host import Host, read, read_int
+from ctxcert_agent.hardware.host import HostView, read, read_int
 
-_MEMORY_STEP = 64 * 2**20
+_MEMORY_STEP_BYTES = 64 * 2**20
+_MOST_MEASURING_THREADS = 32
 
 
-def describe(host: Host, pids: Sequence[int], cache_dir: Path | None) -> Facts:
+def describe(host: HostView, pids: Sequence[int], cache_dir: Path | None) -> Facts:
+    """Return the processor's facts, within the limits of these processes, or else of our own."""
     pid = min(pids, default=None)
-    name, cores = _name(host), usable_cores(host, pid)
+    name = _name(host)
+    cores = usable_cores(host, pid)
+    unit = "thread" if cores == 1 else "threads"
     facts = known(
         FACT_SOURCE_DRIVER,
         id="cpu",
         device_kind="cpu",
-        accelerator_model=name and f"{name} ({cores} {'thread' if cores == 1 else 'threads'})",
+        accelerator_model=f"{name} ({cores} {unit})" if name else None,
         memory_bytes=memory_bytes(host, pid),
         driver_version=f"{host.system} {host.release}",
     )
-    facts |= known(FACT_SOURCE_DERIVED, interconnect="host memory") | dmi.read_modules(host)
-    threads = min(usable_cores(host, None), 32)
-    boot = read(host.root / "proc/sys/kernel/random/boot_id") or round(psutil.boot_time(), -2)
-    spare = min(psutil.virtual_memory().available, memory_bytes(host, None))
-    measured = bandwidth.cached_gb_s(f"{name}, {threads}, {boot}", threads, spare, cache_dir)
+    facts |= known(FACT_SOURCE_DERIVED, interconnect="host memory")
+    facts |= dmi.read_modules(host)
+    measured_gb_s = _measured_gb_s(host, name, cache_dir)
+    rated_gb_s = number_of(facts, "memory_bandwidth_gb_s") or 0
     # A rating that the measurement beats has miscounted the channels, and must not rule out a tier.
-    if measured and measured > (number_of(facts, "memory_bandwidth_gb_s") or 0):
+    if measured_gb_s and measured_gb_s > rated_gb_s:
         facts.pop("memory_bus_bits", None)
-        facts |= known(FACT_SOURCE_MEASURED, memory_bandwidth_gb_s=measured)
+        facts |= known(FACT_SOURCE_MEASURED, memory_bandwidth_gb_s=measured_gb_s)
     return facts
 
 
-def system_memory_bytes(host: Host) -> int:
-    """Rounded down, because the kernel's total moves by a few pages from one boot to the next."""
+def _measured_gb_s(host: HostView, name: str | None, cache_dir: Path | None) -> float | None:
+    threads = min(usable_cores(host, None), _MOST_MEASURING_THREADS)
+    boot = read(host.root / "proc/sys/kernel/random/boot_id") or round(psutil.boot_time(), -2)
+    spare_bytes = min(psutil.virtual_memory().available, memory_bytes(host, None))
+    return bandwidth.cached_gb_s(f"{name}, {threads}, {boot}", threads, spare_bytes, cache_dir)
+
+
+def system_memory_bytes(host: HostView) -> int:
+    """Return the size of main memory, rounded down because the kernel's total moves a little from boot to boot."""
     match = re.search(r"MemTotal:\s*(\d+) kB", read(host.root / "proc/meminfo") or "")
     total = int(match[1]) * 1024 if match else psutil.virtual_memory().total
-    return total - total % _MEMORY_STEP
+    return total - total % _MEMORY_STEP_BYTES
 
 
-def memory_bytes(host: Host, pid: int | None) -> int:
-    limits = [
-        read_int(folder / name)
-        for folder in _cgroups(host, pid, "memory")
-        for name in ("memory.max", "memory.limit_in_bytes")
-    ]
-    return min([system_memory_bytes(host), *filter(None, limits)])
+def memory_bytes(host: HostView, pid: int | None) -> int:
+    """Return the memory that a process may use: the system's, or less if a cgroup limits it."""
+    limits = [system_memory_bytes(host)]
+    for folder in _cgroups(host, pid, "memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            if limit := read_int(folder / name):
+                limits.append(limit)
+    return min(limits)
 
 
-def usable_cores(host: Host, pid: int | None) -> int:
-    """By cgroup, not by affinity: engines pin their threads while they work, and the count must not move."""
+def usable_cores(host: HostView, pid: int | None) -> int:
+    """Return how many hardware threads a process's cgroups allow.
+
+    Its affinity is not used: engines pin their threads while they work, and the count must stay the same.
+    """
     counts = [psutil.cpu_count() or 1]
     if online := read(host.root / "sys/devices/system/cpu/online"):
         counts = [_count_list(online)]
@@ -66,27 +80,32 @@ def usable_cores(host: Host, pid: int | None) -> int:
             counts.append(_count_list(listed))
     for folder in _cgroups(host, pid, "cpu"):
         version_1 = f"{read(folder / 'cpu.cfs_quota_us')} {read(folder / 'cpu.cfs_period_us')}"
-        if quota := re.fullmatch(r"(\d+) ([1-9]\d*)", read(folder / "cpu.max") or version_1):
-            counts.append(math.ceil(int(quota[1]) / int(quota[2])))
+        if limit := re.fullmatch(r"(?P<quota>\d+) (?P<period>[1-9]\d*)", read(folder / "cpu.max") or version_1):
+            counts.append(math.ceil(int(limit["quota"]) / int(limit["period"])))
     return max(1, min(counts))
 
 
 def _count_list(text: str) -> int:
-    """The size of a list such as `0-3,8`."""
-    return sum(int(last or first) - int(first) + 1 for first, last in re.findall(r"(\d+)(?:-(\d+))?", text))
+    """Return the size of a list such as `0-3,8`."""
+    count = 0
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", text):
+        count += int(last or first) - int(first) + 1
+    return count
 
 
-def _cgroups(host: Host, pid: int | None, controller: str) -> Iterator[Path]:
-    """The process's group and those above it, in both versions of the hierarchy."""
-    text = (pid and read(host.root / f"proc/{pid}/cgroup")) or read(host.root / "proc/self/cgroup") or ""
+def _cgroups(host: HostView, pid: int | None, controller: str) -> Iterator[Path]:
+    """Yield the folders of the process's group and of those above it, in both versions of the hierarchy."""
+    text = read(host.root / f"proc/{pid}/cgroup") if pid else None
+    if not text:
+        text = read(host.root / "proc/self/cgroup") or ""
     for controllers, group in re.findall(r"^\d+:([^:]*):/(.*)$", text, re.MULTILINE):
         if not controllers or controller in controllers.split(","):
-            for path in (Path(group), *Path(group).parents):
+            for path in [Path(group), *Path(group).parents]:
                 yield host.root / "sys/fs/cgroup" / controllers / path
 
 
-def _name(host: Host) -> str | None:
-    """py-cpuinfo takes a second, so it is asked only where the kernel gives no name, as on Arm."""
+def _name(host: HostView) -> str | None:
+    """Return the processor's name. py-cpuinfo takes a second, so it is asked only if the kernel has none, as on Arm."""
     match = re.search(r"^model name\s*:(.+)", read(host.root / "proc/cpuinfo") or "", re.MULTILINE)
     if match:
         name = match[1]

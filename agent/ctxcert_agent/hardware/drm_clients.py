@@ -7,74 +7,91 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from ctxcert_agent.hardware.host import Host, read, read_int
-from ctxcert_agent.hardware.processes import Processes
+from ctxcert_agent.hardware.host import HostView, read, read_int
+from ctxcert_agent.hardware.processes import BackendProcesses
 
-_UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+_UNIT_BYTES = {"": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+_MODEL_ENGINES = ("gfx", "render", "compute")  # those that a model competes for; video engines are not among them
 
-Client = dict[str, str]
+Client = dict[str, str]  # the fields of one fdinfo file, without their `drm-` prefix
 
 
 def read_clients(nodes: dict[Path, str]) -> list[Client]:
-    """Descriptors that were duplicated or inherited are one client. A driver may give an empty one."""
+    """Return the clients behind these descriptors. A driver that keeps no statistics gives an empty one.
+
+    Descriptors that were duplicated or inherited are one client.
+    """
     found = {}
     for fdinfo, node in nodes.items():
         if node.startswith("/dev/dri/"):
             client = dict(re.findall(r"^drm-([\w-]+):\s*(.*)$", read(fdinfo) or "", re.MULTILINE))
-            found[client.get("pdev"), client.get("client-id", fdinfo)] = client
+            identity = (client.get("pdev"), client.get("client-id", fdinfo))
+            found[identity] = client
     return list(found.values())
 
 
 def resident_bytes(client: Client, *, unified: bool) -> int | None:
-    """On a discrete card only its own memory counts: what spilled to the host is not on the device."""
-    regions = {}
+    """Return the memory that a client holds on the device. On a discrete card, what spilled to the host is left out."""
+    bytes_by_region = {}
     for key, value in client.items():
-        region = re.fullmatch(r"(?:resident|memory)-([a-z]+\d*)", key)
-        size = re.fullmatch(r"(\d+) ?([KMG]iB|)", value.strip())
+        region = re.fullmatch(r"(?:resident|memory)-(?P<name>[a-z]+\d*)", key)
+        size = re.fullmatch(r"(?P<number>\d+) ?(?P<unit>[KMG]iB|)", value.strip())
         if region and size:
-            regions[region[1]] = int(size[1]) * _UNITS[size[2]]
-    if not regions:
+            bytes_by_region[region["name"]] = int(size["number"]) * _UNIT_BYTES[size["unit"]]
+    if not bytes_by_region:
         return None
-    return sum(size for name, size in regions.items() if unified or name.startswith(("vram", "local")))
+    return sum(size for name, size in bytes_by_region.items() if unified or name.startswith(("vram", "local")))
 
 
 def engine_ns(clients: Iterable[Client], address: str) -> dict[str, int]:
-    """Each client's time on the engines that a model competes for; video engines are not among them."""
-    found = {}
+    """Return the time that each client of one device has spent on the engines that a model uses, by client id."""
+    found: dict[str, int] = {}
     for client in clients:
-        texts = (client.get(f"engine-{engine}", "") for engine in ("gfx", "render", "compute"))
-        times = [int(match[0]) for text in texts if (match := re.match(r"\d+", text))]
-        if times and client.get("pdev") == address and "client-id" in client:
-            found[client["client-id"]] = sum(times)
+        if client.get("pdev") != address or "client-id" not in client:
+            continue
+        times_ns = []
+        for engine in _MODEL_ENGINES:
+            if number := re.match(r"\d+", client.get(f"engine-{engine}", "")):
+                times_ns.append(int(number.group()))
+        if times_ns:
+            found[client["client-id"]] = sum(times_ns)
     return found
 
 
-def held_bytes(host: Host, address: str, backend: Processes, *, unified: bool) -> int | None:
-    """None when it cannot be told."""
+def held_bytes(host: HostView, address: str, backend: BackendProcesses, *, unified: bool) -> int | None:
+    """Return the memory that the backend holds on a device, or None if that cannot be told."""
     clients = read_clients(backend.nodes)
     sizes = [resident_bytes(client, unified=unified) for client in clients if client.get("pdev") == address]
-    through_rocm = _rocm_bytes(host, address, backend)
-    # Kernels differ on whether ROCm's allocations show in both places.
-    held = max(sum(filter(None, sizes)), through_rocm or 0)
-    accounted_for = (
-        backend.nodes_complete
-        and None not in sizes
-        and all("pdev" in client for client in clients)
-        and (through_rocm is not None or not backend.opened("/dev/kfd"))
-    )
-    return held if held or accounted_for else None
+    drm_bytes = sum(size or 0 for size in sizes)
+    rocm_bytes = _rocm_bytes(host, address, backend)
+    # The two are not added, because some kernels show ROCm's allocations in both places.
+    if held := max(drm_bytes, rocm_bytes or 0):
+        return held
+    saw_every_client = backend.nodes_complete and None not in sizes and all("pdev" in client for client in clients)
+    saw_rocm = rocm_bytes is not None or not backend.opened("/dev/kfd")
+    return 0 if saw_every_client and saw_rocm else None
 
 
-def _rocm_bytes(host: Host, address: str, backend: Processes) -> int | None:
-    """These files are open to every user, but are named by the host's pids."""
-    kfd = host.root / "sys/class/kfd/kfd"
+def _rocm_bytes(host: HostView, address: str, backend: BackendProcesses) -> int | None:
+    """Return what the backend holds through ROCm. Every user may read these files, but they go by the host's pids."""
     if not backend.host_pids:
         return None
+    kfd = host.root / "sys/class/kfd/kfd"
+    node = _kfd_node(kfd, address)
+    if node is None:
+        return None
+    gpu_id = read(node / "gpu_id")
+    sizes = [read_int(kfd / f"proc/{pid}/vram_{gpu_id}") for pid in backend.pids]
+    known_sizes = [size for size in sizes if size is not None]
+    return sum(known_sizes) if known_sizes else None
+
+
+def _kfd_node(kfd: Path, address: str) -> Path | None:
+    """Return the folder in ROCm's topology for the device at a PCI address."""
     domain, bus, slot, function = (int(part, 16) for part in re.split(r"[:.]", address))
+    location_id = bus << 8 | slot << 3 | function
     for node in kfd.glob("topology/nodes/*"):
         properties = dict(re.findall(r"(\w+) (\d+)", read(node / "properties") or ""))
-        location = int(properties.get("domain", 0)), int(properties.get("location_id", -1))
-        if location == (domain, bus << 8 | slot << 3 | function):
-            sizes = [read_int(kfd / f"proc/{pid}/vram_{read(node / 'gpu_id')}") for pid in backend.pids]
-            return sum(filter(None, sizes)) if any(size is not None for size in sizes) else None
+        if int(properties.get("domain", 0)) == domain and int(properties.get("location_id", -1)) == location_id:
+            return node
     return None

@@ -2,29 +2,43 @@
 
 import time
 from collections.abc import Collection
+from contextlib import ExitStack
 
-from ctxcert.v1.hardware_pb2 import DeviceState
+from ctxcert.facts import text_of
+from ctxcert.v1.hardware_pb2 import Device, DeviceState
 from ctxcert_agent.hardware import drm_clients, pci, processes
-from ctxcert_agent.hardware.host import Host, read, read_int
-from ctxcert_agent.hardware.processes import Processes
+from ctxcert_agent.hardware.host import HostView, read, read_int
+from ctxcert_agent.hardware.processes import BackendProcesses
+from ctxcert_agent.hardware.watch import OpenWatches, TurnReading
 
 _BUSY_PERCENT = 20
 
 
+def open_watches(host: HostView, devices: dict[str, Device], stack: ExitStack) -> OpenWatches:
+    """Return a watch for each device. The devices are given by id, which is their PCI address."""
+    opened = OpenWatches()
+    for address, device in devices.items():
+        unified = text_of(device.facts, "interconnect") == "integrated"
+        opened.watches.append(DrmWatch(host, address, unified=unified))
+    return opened
+
+
 class DrmWatch:
-    def __init__(self, host: Host, address: str, *, unified: bool) -> None:
-        self._host, self._address, self._unified = host, address, unified
+    def __init__(self, host: HostView, address: str, *, unified: bool) -> None:
+        self._host = host
+        self._address = address
+        self._unified = unified
         self._path = pci.device_path(host, address)
         self.begin()
 
     def begin(self) -> None:
         self._state = DeviceState(id=self._address)
         self._errors_before = self._errors()
-        self._ns_before = self._engine_ns(but=())
+        self._ns_before = self._engine_ns(excluded_pids=())
         self._began_ns = time.monotonic_ns()
 
     def poll(self) -> None:
-        """Only amdgpu has these files."""
+        """Record the link's speed if the device is busy. Only amdgpu has these files."""
         if self._unified or (read_int(self._path / "gpu_busy_percent") or 0) < _BUSY_PERCENT:
             return
         state = self._state
@@ -32,28 +46,34 @@ class DrmWatch:
             state.pcie_generation = max(state.pcie_generation, generation)
             state.pcie_width = max(state.pcie_width, width)
 
-    def end(self, backend: Processes) -> tuple[DeviceState, int | None]:
-        state, elapsed_ns = self._state, max(1, time.monotonic_ns() - self._began_ns)
+    def end(self, backend: BackendProcesses) -> TurnReading:
+        state = self._state
+        elapsed_ns = max(1, time.monotonic_ns() - self._began_ns)
         state.lost = not self._path.exists()
-        if not self._unified and (used := read_int(self._path / "mem_info_vram_used")) is not None:
-            state.used_memory_bytes = used
+        if not self._unified and (used_bytes := read_int(self._path / "mem_info_vram_used")) is not None:
+            state.used_memory_bytes = used_bytes
         errors = self._errors()
         if errors is not None and self._errors_before is not None:
             state.uncorrectable_errors = max(0, errors - self._errors_before)
-        held = drm_clients.held_bytes(self._host, self._address, backend, unified=self._unified)
-        if held and (others := self._engine_ns(but=backend.pids)):
+        held_bytes = drm_clients.held_bytes(self._host, self._address, backend, unified=self._unified)
+        if held_bytes and (others := self._engine_ns(excluded_pids=backend.pids)):
             busy_ns = sum(max(0, ns - self._ns_before.get(client, 0)) for client, ns in others.items())
             state.other_busy_share = min(1.0, busy_ns / elapsed_ns)
-        return state, held
+        return TurnReading(state, held_bytes)
 
     def _errors(self) -> int | None:
-        words = (read(self._path / "ras/umc_err_count") or "").split()  # "ue: 0", then "ce: 0"
-        return int(words[1]) if len(words) > 1 and words[0] == "ue:" and words[1].isdecimal() else None
+        """Return the count of uncorrectable memory errors. The file has the lines `ue: 0` and `ce: 0`."""
+        match (read(self._path / "ras/umc_err_count") or "").split():
+            case ["ue:", count, *_] if count.isdecimal():
+                return int(count)
+            case _:
+                return None
 
-    def _engine_ns(self, but: Collection[int]) -> dict[str, int]:
-        """Of the processes that this user may look into."""
+    def _engine_ns(self, excluded_pids: Collection[int]) -> dict[str, int]:
+        """Return each client's time on this device, for the processes that this user may inspect."""
         nodes = {}
         for process in self._host.root.glob("proc/[0-9]*"):
-            if int(process.name) not in but:
-                nodes.update(processes.device_nodes(self._host, int(process.name)) or {})
+            pid = int(process.name)
+            if pid not in excluded_pids:
+                nodes.update(processes.device_nodes(self._host, pid) or {})
         return drm_clients.engine_ns(drm_clients.read_clients(nodes), self._address)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def read(path: Path) -> str | None:
-    """A kernel attribute; None when it is missing, forbidden or empty."""
+    """Return a kernel attribute, or None if it is missing, forbidden or empty."""
     try:
         return path.read_text(errors="replace").strip("\0 \t\n") or None
     except OSError:
@@ -17,6 +17,7 @@ def read(path: Path) -> str | None:
 
 
 def read_int(path: Path, base: int = 10) -> int | None:
+    """Return a kernel attribute as a number, or None if it is not one."""
     try:
         return int(read(path) or "", base)
     except ValueError:
@@ -24,7 +25,7 @@ def read_int(path: Path, base: int = 10) -> int | None:
 
 
 def run_tool(*command: str) -> str | None:
-    """A tool's output; None when it is missing, fails or hangs."""
+    """Return a tool's output, or None if it is missing, fails or hangs."""
     try:
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=15
@@ -35,14 +36,19 @@ def run_tool(*command: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class Host:
+class HostView:
+    """What the readers can see of a machine: its files, its kernel and its tools."""
+
     root: Path = Path("/")
     system: str = field(default_factory=platform.system)
     release: str = field(default_factory=platform.release)
     run: Callable[..., str | None] = run_tool
 
 
+Host = HostView  # TEMPORARY
+
+
 @functools.cache
-def run_once(host: Host, *command: str) -> str | None:
-    """For slow tools whose answer holds until the next boot."""
+def run_once(host: HostView, *command: str) -> str | None:
+    """Return a tool's output, running it only the first time. For slow tools whose answer holds until a reboot."""
     return host.run(*command)

@@ -5,22 +5,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ctxcert.facts import FACTS, Facts, known, text_of
-from ctxcert.v1.fact_pb2 import FACT_SOURCE_DERIVED
+from ctxcert.facts import FACTS, Facts, known, number_of, text_of
+from ctxcert.v1.fact_pb2 import FACT_SOURCE_DERIVED, Fact
 from ctxcert.v1.hardware_pb2 import Device
-from ctxcert_agent.hardware import apple, catalogue, cpu, drm, drm_clients, nvidia, pci, processes
-from ctxcert_agent.hardware.host import Host
-from ctxcert_agent.hardware.processes import Processes
+from ctxcert_agent.hardware import catalogue, cpu, drm_clients, pci, processes
+from ctxcert_agent.hardware.host import HostView
+from ctxcert_agent.hardware.processes import BackendProcesses
+from ctxcert_agent.hardware.readers import DRM_DRIVERS, READERS, load_module
 from ctxcert_agent.hardware.survey import Accelerator, Survey
 
 # A runtime leaves a context of up to about this size on every device that it can see.
 _IDLE_CONTEXT_BYTES = 640 * 2**20
+# WSL, Arm boards and sandboxes have accelerators that are on no PCI bus that we can see.
 _OFF_BUS_NODES = ("dxg", "kfd", "nvidia[0-9]*", "nvhost-gpu", "dri/renderD*", "accel/accel*")
 _DECLARE = "or declare the hardware facts with --fact."
 
 
 @dataclass(frozen=True)
 class HostReport:
+    """Some devices, the facts that a cell on them has, and what the operator should know about the reading."""
+
     facts: Facts
     devices: list[Device]
     notes: list[str]
@@ -31,89 +35,111 @@ def describe_for(
     *,
     catalogue_file: Path | None = None,
     cache_dir: Path | None = None,
-    host: Host | None = None,
+    host: HostView | None = None,
 ) -> HostReport:
-    """The devices that these processes or their descendants use. Ask while the model is loaded."""
-    host = host or Host()
+    """Return the devices that these processes or their descendants use. Call it while the model is loaded."""
+    host = host or HostView()
     if proxy := processes.forwarder(host, pids):
         note = f"The backend is behind {proxy}, and may be on any host. Reach it directly, {_DECLARE}"
         return HostReport({}, [], [note])
     backend = processes.inspect(host, pids)
     found = _survey(host, backend, catalogue_file)
     used = _without_idle_contexts([accelerator for accelerator in found.accelerators if accelerator.used])
-    if doubt := _doubt(found, used, backend):
-        return HostReport({}, [], [*found.problems, doubt])
+    if reason := _why_devices_are_unknown(found, used, backend):
+        return HostReport({}, [], [*found.problems, reason])
     notes = list(found.problems)
-    if unused := [accelerator.facts for accelerator in found.accelerators if accelerator not in used]:
-        names = _count_names([text_of(facts, "accelerator_model") or "a GPU" for facts in unused])
-        notes.append(f"This host also has {names}, which the backend does not use.")
-    return report([a.facts for a in used] or [cpu.describe(host, pids, cache_dir)], notes)
+    if unused := [accelerator for accelerator in found.accelerators if accelerator not in used]:
+        names = [text_of(accelerator.facts, "accelerator_model") or "a GPU" for accelerator in unused]
+        notes.append(f"This host also has {_count_names(names)}, which the backend does not use.")
+    if not used:
+        return report([cpu.describe(host, pids, cache_dir)], notes)
+    return report([accelerator.facts for accelerator in used], notes)
 
 
 def describe_host(
-    *, catalogue_file: Path | None = None, cache_dir: Path | None = None, host: Host | None = None
+    *, catalogue_file: Path | None = None, cache_dir: Path | None = None, host: HostView | None = None
 ) -> HostReport:
-    """Every device, the processor last. The facts are of those that a backend would most likely take."""
-    host = host or Host()
+    """Return every device, the processor last. The facts are of the devices that a backend would most likely use."""
+    host = host or HostView()
     found = _survey(host, processes.inspect(host, ()), catalogue_file)
     accelerators = [accelerator.facts for accelerator in found.accelerators]
     processor = cpu.describe(host, (), cache_dir)
-    likely = _likely(accelerators) or ([] if found.broken else [processor])
-    devices = [Device(facts=facts) for facts in (*accelerators, processor)]
+    likely = _likely_accelerators(accelerators)
+    if not likely and not found.broken:
+        likely = [processor]
+    devices = [Device(facts=facts) for facts in [*accelerators, processor]]
     return HostReport(report(likely, []).facts, devices, found.problems)
 
 
 def report(devices: Sequence[Facts], notes: list[str]) -> HostReport:
-    """The facts of a cell on these devices. A figure is the smallest device's, and known only if all are."""
-    pools = {text_of(facts, "memory_pool") or index: facts for index, facts in enumerate(devices)}
+    """Return the facts of a cell on these devices. A fact is known only if it is known for all of them."""
+    # Devices that share their memory count as one.
+    pools = {text_of(device, "memory_pool") or index: device for index, device in enumerate(devices)}
     facts = known(FACT_SOURCE_DERIVED, accelerator_count=len(pools))
     for name in FACTS:
-        if not devices or not all(name in device for device in devices):
-            continue
-        values = [device[name] for device in devices]
-        texts = sorted({value.text for value in values})
-        if len(texts) == 1:
-            facts[name] = min(values, key=lambda value: value.number)
-        elif name == "accelerator_model":
-            facts |= known(FACT_SOURCE_DERIVED, accelerator_model=_count_names([v.text for v in values]))
-        else:
-            facts |= known(FACT_SOURCE_DERIVED, **{name: " + ".join(texts)})
+        if devices and all(name in device for device in devices):
+            facts[name] = _combine(name, [device[name] for device in devices])
     return HostReport(facts, [Device(facts=device) for device in pools.values()], notes)
 
 
-def _survey(host: Host, backend: Processes, catalogue_file: Path | None) -> Survey:
+def _combine(name: str, values: list[Fact]) -> Fact:
+    """Return one fact for several devices: the smallest number, or the different texts joined with `+`."""
+    texts = [value.text for value in values]
+    if len(set(texts)) == 1:  # also true of numbers, which have no text
+        return min(values, key=lambda value: value.number)
+    if name == "accelerator_model":
+        return Fact(text=_count_names(texts), source=FACT_SOURCE_DERIVED)
+    return Fact(text=" + ".join(sorted(set(texts))), source=FACT_SOURCE_DERIVED)
+
+
+def _survey(host: HostView, backend: BackendProcesses, catalogue_file: Path | None) -> Survey:
+    """Run every reader for this system, and report the accelerators that none of them can read."""
     entries = catalogue.load(catalogue_file)
-    if host.system == "Darwin":
-        return apple.survey(host, backend, entries)
-    bus = pci.accelerators(host)
-    first = nvidia.survey(host, [f for f in bus or () if f.vendor == pci.NVIDIA], backend, entries)
-    rest = drm.survey(host, [f for f in bus or () if f.vendor != pci.NVIDIA], backend, entries)
-    found = Survey(
-        first.accelerators + rest.accelerators,
-        first.problems + rest.problems,
-        first.incomplete or rest.incomplete,
-        first.broken or rest.broken,
-    )
+    is_macos = host.system == "Darwin"
+    unclaimed = [] if is_macos else pci.accelerators(host)
+    found = Survey()
+    for reader in READERS:
+        if reader.for_macos != is_macos:
+            continue
+        on_bus = [function for function in unclaimed if reader.claims(function.vendor, function.driver)]
+        unclaimed = [function for function in unclaimed if function not in on_bus]
+        found.add(load_module(reader.survey_module).survey(host, on_bus, backend, entries))
+    for function in unclaimed:
+        found.add(_without_reader(function))
     if not found.accelerators and not found.problems:
-        # WSL, Arm boards and sandboxes have accelerators that are on no PCI bus that we can see.
-        nodes = [node for name in _OFF_BUS_NODES for node in host.root.glob(f"dev/{name}")]
-        if host.system != "Linux":
-            found.problems.append(f"On {host.system}, only NVIDIA GPUs can be read.")
-        elif nodes:
-            found.problems.append(f"The accelerator behind /{nodes[0].relative_to(host.root)} is unreadable.")
+        found.problems = _off_bus_problems(host)
     return found
 
 
-def _doubt(found: Survey, used: list[Accelerator], backend: Processes) -> str | None:
-    """Why the devices in use cannot be named. The processor is an answer only on evidence."""
+def _without_reader(function: pci.Function) -> Survey:
+    cause = f"ctxcert cannot read its driver, {function.driver}" if function.driver else "it has no driver"
+    is_integrated = function.address.startswith("0000:00:")
+    is_card = function.vendor in (pci.AMD, pci.INTEL) and not is_integrated
+    return Survey(
+        problems=[f"Accelerator {function.pci_id} at {function.address} is unreadable: {cause}."],
+        broken=is_card and function.driver is None,
+    )
+
+
+def _off_bus_problems(host: HostView) -> list[str]:
+    if host.system != "Linux":
+        return [f"On {host.system}, only NVIDIA GPUs can be read."]
+    nodes = [node for pattern in _OFF_BUS_NODES for node in host.root.glob(f"dev/{pattern}")]
+    if nodes:
+        return [f"The accelerator behind /{nodes[0].relative_to(host.root)} is unreadable."]
+    return []
+
+
+def _why_devices_are_unknown(found: Survey, used: list[Accelerator], backend: BackendProcesses) -> str | None:
+    """Return why the devices in use cannot be named, or None if they can. The processor is named only on evidence."""
     if found.incomplete or (found.broken and not used):
         return f"The backend's devices cannot be named while a GPU is unreadable; mend that, {_DECLARE}"
+    unsure = [accelerator for accelerator in found.accelerators if accelerator.used is None]
     if used:
-        drivers = {text_of(accelerator.facts, "driver") for accelerator in used}
-        if any(a.used is None and text_of(a.facts, "driver") in drivers for a in found.accelerators):
+        if _drivers_of(used) & _drivers_of(unsure):
             return f"The driver does not show who uses some of the GPUs; check access to them, {_DECLARE}"
         return None
-    if _unexplained_nodes(backend):
+    if _has_unexplained_nodes(backend):
         return (
             "The backend has an accelerator open, but no driver lists it as a user. Load the model first; "
             f"in a container, share the host's pid namespace; {_DECLARE}"
@@ -125,7 +151,7 @@ def _doubt(found: Survey, used: list[Accelerator], backend: Processes) -> str | 
             "This host has an accelerator, and the backend's process was not found. Run ctxcert beside the "
             f"backend, as its user and with its processes in view, {_DECLARE}"
         )
-    if any(a.used is None for a in found.accelerators) or (found.problems and not backend.nodes_complete):
+    if unsure or (found.problems and not backend.nodes_complete):
         return (
             "It cannot be told whether the backend uses this host's accelerator. Run ctxcert as the "
             f"backend's user, {_DECLARE}"
@@ -133,29 +159,42 @@ def _doubt(found: Survey, used: list[Accelerator], backend: Processes) -> str | 
     return None
 
 
-def _unexplained_nodes(backend: Processes) -> bool:
-    """A DRM node is explained when its driver keeps statistics, which have then shown it to be idle."""
-    return any(not node.startswith("/dev/dri/") for node in backend.nodes.values()) or any(
-        client.get("driver") not in drm.DRIVERS for client in drm_clients.read_clients(backend.nodes)
-    )
+def _drivers_of(accelerators: list[Accelerator]) -> set[str | None]:
+    return {text_of(accelerator.facts, "driver") for accelerator in accelerators}
+
+
+def _has_unexplained_nodes(backend: BackendProcesses) -> bool:
+    """Return whether the backend has a device open that no driver has shown to be idle.
+
+    Only a DRM node can be shown to be idle, and only if its driver keeps statistics.
+    """
+    if any(not node.startswith("/dev/dri/") for node in backend.nodes.values()):
+        return True
+    return any(client.get("driver") not in DRM_DRIVERS for client in drm_clients.read_clients(backend.nodes))
 
 
 def _without_idle_contexts(used: list[Accelerator]) -> list[Accelerator]:
-    most = max((accelerator.held_bytes or 0 for accelerator in used), default=0)
-    return [a for a in used if a.held_bytes is None or a.held_bytes >= min(_IDLE_CONTEXT_BYTES, most / 4)]
+    """Leave out devices on which the backend holds little, both in bytes and compared with its main device."""
+    most_bytes = max((accelerator.held_bytes or 0 for accelerator in used), default=0)
+    least_bytes = min(_IDLE_CONTEXT_BYTES, most_bytes / 4)
+    return [each for each in used if each.held_bytes is None or each.held_bytes >= least_bytes]
 
 
-def _likely(accelerators: list[Facts]) -> list[Facts]:
-    """The largest discrete device and all that are like it. A process gets only one MIG instance."""
+def _likely_accelerators(accelerators: list[Facts]) -> list[Facts]:
+    """Return the largest discrete device and all others of its model."""
     discrete = [facts for facts in accelerators if text_of(facts, "interconnect") != "integrated"]
     candidates = discrete or [facts for facts in accelerators if "memory_bandwidth_gb_s" in facts]
-    if not candidates:  # an integrated GPU that no catalogue knows is no better than the processor
-        return [facts for facts in accelerators if text_of(facts, "driver") not in drm.DRIVERS]
-    best = max(candidates, key=lambda facts: facts["memory_bytes"].number if "memory_bytes" in facts else 0)
-    if "virtual" in best:
-        return [best]
-    return [facts for facts in candidates if facts.get("accelerator_model") == best.get("accelerator_model")]
+    if not candidates:  # an integrated AMD or Intel GPU that no catalogue knows is no better than the processor
+        return [facts for facts in accelerators if text_of(facts, "driver") not in DRM_DRIVERS]
+    largest = max(candidates, key=lambda facts: number_of(facts, "memory_bytes") or 0)
+    if "virtual" in largest:  # a process gets only one MIG instance
+        return [largest]
+    return [facts for facts in candidates if facts.get("accelerator_model") == largest.get("accelerator_model")]
 
 
 def _count_names(names: list[str]) -> str:
-    return " + ".join(f"{n} x {name}" if n > 1 else name for name, n in sorted(Counter(names).items()))
+    """Return a text such as `2 x A100 + L4`."""
+    parts = []
+    for name, count in sorted(Counter(names).items()):
+        parts.append(f"{count} x {name}" if count > 1 else name)
+    return " + ".join(parts)

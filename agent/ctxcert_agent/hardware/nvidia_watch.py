@@ -2,19 +2,38 @@
 
 import time
 from collections import defaultdict
+from contextlib import ExitStack
 
 from ctxcert.v1 import hardware_pb2
-from ctxcert.v1.hardware_pb2 import DeviceState
+from ctxcert.v1.hardware_pb2 import Device, DeviceState
 from ctxcert_agent.hardware import nvml
+from ctxcert_agent.hardware.host import HostView
 from ctxcert_agent.hardware.nvml import ask
-from ctxcert_agent.hardware.processes import Processes
+from ctxcert_agent.hardware.processes import BackendProcesses
+from ctxcert_agent.hardware.watch import OpenWatches, TurnReading
 
-_THERMAL, _SLOWDOWN = hardware_pb2.THROTTLE_THERMAL, hardware_pb2.THROTTLE_HARDWARE_SLOWDOWN
-_REASONS = {0x4: hardware_pb2.THROTTLE_POWER_CAP, 0x20: _THERMAL, 0x40: _SLOWDOWN, 0x80: _SLOWDOWN}
-# This bit alone may also be set for a moment while the clocks change, so it has to be seen twice running.
+# By the bits of NVML's clock event reasons.
+_THROTTLES = {
+    0x4: hardware_pb2.THROTTLE_POWER_CAP,
+    0x20: hardware_pb2.THROTTLE_THERMAL,
+    0x40: hardware_pb2.THROTTLE_HARDWARE_SLOWDOWN,
+    0x80: hardware_pb2.THROTTLE_HARDWARE_SLOWDOWN,
+}
+# This bit alone may also be set for a moment while the clocks change, so it has to be seen twice in a row.
 _ANY_SLOWDOWN = 0x8
-_UNCORRECTED, _SINCE_DRIVER_LOAD = 1, 0
+_UNCORRECTED = 1
+_SINCE_DRIVER_LOAD = 0
 _BUSY_PERCENT = 20
+
+
+def open_watches(host: HostView, devices: dict[str, Device], stack: ExitStack) -> OpenWatches:
+    """Return a watch for each of the devices, which are given by id. NVML stays started until the stack is closed."""
+    stack.enter_context(nvml.session())
+    units, errors = nvml.units()
+    opened = OpenWatches([NvidiaWatch(unit) for unit in units if unit.id in devices])
+    if nvml.GPU_IS_LOST in errors.values():
+        opened.lost_ids = sorted(devices.keys() - {unit.id for unit in units})
+    return opened
 
 
 class NvidiaWatch:
@@ -29,43 +48,54 @@ class NvidiaWatch:
         self._last_reasons = 0
 
     def poll(self) -> None:
-        gpu, state = self._unit.gpu, self._state
-        reasons, error = nvml.attempt("DeviceGetCurrentClocksEventReasons", gpu)
-        state.lost |= error == nvml.GPU_IS_LOST
-        if reasons is None:  # the call's name before driver 535
-            reasons = ask("DeviceGetCurrentClocksThrottleReasons", gpu) or 0
-        seen = {throttle for bit, throttle in _REASONS.items() if reasons & bit}
-        if reasons & self._last_reasons & _ANY_SLOWDOWN:
-            seen.add(_SLOWDOWN)
-        self._last_reasons = reasons
-        state.throttles[:] = sorted(seen.union(state.throttles))
-        if getattr(ask("DeviceGetUtilizationRates", gpu), "gpu", 0) >= _BUSY_PERCENT:
-            if generation := ask("DeviceGetCurrPcieLinkGeneration", gpu):
-                state.pcie_generation = max(state.pcie_generation, generation)
-            if width := ask("DeviceGetCurrPcieLinkWidth", gpu):
-                state.pcie_width = max(state.pcie_width, width)
+        self._poll_throttles()
+        self._poll_link()
 
-    def end(self, backend: Processes) -> tuple[DeviceState, int | None]:
+    def _poll_throttles(self) -> None:
+        reasons, error = nvml.attempt("DeviceGetCurrentClocksEventReasons", self._unit.gpu)
+        if error == nvml.GPU_IS_LOST:
+            self._state.lost = True
+        if reasons is None:  # the call had another name before driver 535
+            reasons = ask("DeviceGetCurrentClocksThrottleReasons", self._unit.gpu) or 0
+        seen = {throttle for bit, throttle in _THROTTLES.items() if reasons & bit}
+        if reasons & self._last_reasons & _ANY_SLOWDOWN:
+            seen.add(hardware_pb2.THROTTLE_HARDWARE_SLOWDOWN)
+        self._last_reasons = reasons
+        self._state.throttles[:] = sorted(seen.union(self._state.throttles))
+
+    def _poll_link(self) -> None:
+        """Record the link's speed if the device is busy. An idle link slows down."""
+        gpu = self._unit.gpu
+        busy_percent = getattr(ask("DeviceGetUtilizationRates", gpu), "gpu", 0)
+        if busy_percent < _BUSY_PERCENT:
+            return
+        if generation := ask("DeviceGetCurrPcieLinkGeneration", gpu):
+            self._state.pcie_generation = max(self._state.pcie_generation, generation)
+        if width := ask("DeviceGetCurrPcieLinkWidth", gpu):
+            self._state.pcie_width = max(self._state.pcie_width, width)
+
+    def end(self, backend: BackendProcesses) -> TurnReading:
         state = self._state
         memory, error = nvml.attempt("DeviceGetMemoryInfo", self._unit.handle)
-        state.lost |= error == nvml.GPU_IS_LOST
+        if error == nvml.GPU_IS_LOST:
+            state.lost = True
         if memory:
             state.used_memory_bytes = memory.used
         errors = self._errors()
         if errors is not None and self._errors_before is not None:
             state.uncorrectable_errors = max(0, errors - self._errors_before)
-        listed, held = nvml.backend_share(self._unit, backend)
-        # Unless the driver knows the backend by our pids, its own work would pass for someone else's.
-        if listed and (share := self._others_share(backend)) is not None:
+        use = nvml.backend_use(self._unit, backend)
+        # Unless the driver knows the backend by our pids, its own work would look like someone else's.
+        if use.used and (share := self._others_share(backend)) is not None:
             state.other_busy_share = share
-        return state, held
+        return TurnReading(state, use.held_bytes)
 
     def _errors(self) -> int | None:
         count: int | None = ask("DeviceGetTotalEccErrors", self._unit.gpu, _UNCORRECTED, _SINCE_DRIVER_LOAD)
         return count
 
-    def _others_share(self, backend: Processes) -> float | None:
-        """The driver keeps these samples by itself, so nothing needs asking while the turn runs."""
+    def _others_share(self, backend: BackendProcesses) -> float | None:
+        """Return the share of the device that other processes used. The driver samples that by itself during a turn."""
         samples, error = nvml.attempt("DeviceGetProcessUtilization", self._unit.handle, self._began_us)
         if samples is None:
             return 0 if error == nvml.NOT_FOUND else None
@@ -73,4 +103,5 @@ class NvidiaWatch:
         for sample in samples:
             if sample.pid and sample.pid not in backend.pids and sample.timeStamp >= self._began_us:
                 percents[sample.pid].append(sample.smUtil)
-        return min(1.0, sum(sum(values) / len(values) for values in percents.values()) / 100)
+        mean_percents = [sum(values) / len(values) for values in percents.values()]
+        return min(1.0, sum(mean_percents) / 100)

@@ -3,12 +3,12 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import pynvml
 
-from ctxcert_agent.hardware.processes import Processes
+from ctxcert_agent.hardware.processes import BackendProcesses
 
 NOT_SUPPORTED: int = pynvml.NVML_ERROR_NOT_SUPPORTED
 NOT_FOUND: int = pynvml.NVML_ERROR_NOT_FOUND
@@ -16,6 +16,8 @@ GPU_IS_LOST: int = pynvml.NVML_ERROR_GPU_IS_LOST
 
 
 class Unavailable(Exception):
+    """The library could not be started."""
+
     def __init__(self, error: Any) -> None:
         super().__init__(str(error))
         self.no_driver = error.value in (
@@ -27,6 +29,7 @@ class Unavailable(Exception):
 
 @contextlib.contextmanager
 def session() -> Iterator[None]:
+    """Keep the library started for the length of the block, or raise `Unavailable`."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
@@ -38,7 +41,7 @@ def session() -> Iterator[None]:
 
 
 def attempt(name: str, *arguments: object) -> tuple[Any, int | None]:
-    """Call `nvml<name>`. Gives its answer, or else None and the error's code."""
+    """Call `nvml<name>`. Return its answer and None, or else None and the error's code."""
     try:
         return getattr(pynvml, "nvml" + name)(*arguments), None
     except pynvml.NVMLError as error:
@@ -49,7 +52,9 @@ def attempt(name: str, *arguments: object) -> tuple[Any, int | None]:
 
 
 def ask(name: str, *arguments: object) -> Any:
-    return attempt(name, *arguments)[0]
+    """Call `nvml<name>`, and return its answer, or None on any error."""
+    answer, _error = attempt(name, *arguments)
+    return answer
 
 
 @dataclass(frozen=True)
@@ -58,58 +63,83 @@ class Unit:
 
     id: str
     handle: Any
-    gpu: Any
+    gpu: Any  # the handle of the whole GPU
     address: str | None
     is_mig: bool = False
 
+    @property
+    def gpu_id(self) -> str:
+        """The id of the whole GPU."""
+        gpu_id, _, _instance = self.id.partition("/")
+        return gpu_id
+
 
 def units() -> tuple[list[Unit], dict[int, int]]:
-    """The units, and the error code for each GPU that gave no handle, by its index."""
-    found, failed = [], {}
+    """Return the units, and the error code of each GPU that gave no handle, by its index."""
+    found = []
+    errors = {}
     for index in range(ask("DeviceGetCount") or 0):
         gpu, error = attempt("DeviceGetHandleByIndex", index)
         if error:
-            failed[index] = error
+            errors[index] = error
             continue
         address = _address(gpu)
-        name = address or f"nvidia{index}"
-        mig_on = (ask("DeviceGetMigMode", gpu) or [0])[0]
-        slots = range(ask("DeviceGetMaxMigDeviceCount", gpu) or 0) if mig_on else ()
-        instances = [
-            Unit(f"{name}/mig{slot}", handle, gpu, address, is_mig=True)
-            for slot in slots
-            if (handle := ask("DeviceGetMigDeviceHandleByIndex", gpu, slot))
-        ]
-        found += instances or [Unit(name, gpu, gpu, address)]
-    return found, failed
+        whole = Unit(id=address or f"nvidia{index}", handle=gpu, gpu=gpu, address=address)
+        found += _mig_instances(whole) or [whole]
+    return found, errors
+
+
+def _mig_instances(whole: Unit) -> list[Unit]:
+    modes = ask("DeviceGetMigMode", whole.gpu)
+    if not modes:
+        return []
+    is_on, _is_on_after_reset = modes
+    if not is_on:
+        return []
+    instances = []
+    for slot in range(ask("DeviceGetMaxMigDeviceCount", whole.gpu) or 0):
+        if handle := ask("DeviceGetMigDeviceHandleByIndex", whole.gpu, slot):
+            instances.append(replace(whole, id=f"{whole.id}/mig{slot}", handle=handle, is_mig=True))
+    return instances
 
 
 def _address(gpu: Any) -> str | None:
-    """As sysfs spells it. NVML pads the domain to eight digits and writes capitals."""
+    """Return the PCI address as sysfs spells it. NVML pads the domain to eight digits and writes capitals."""
     bus_id = getattr(ask("DeviceGetPciInfo", gpu), "busId", "")
-    match = re.fullmatch(r"([0-9a-f]+)(:..:..\.\d)", bus_id.lower())
-    return f"{int(match[1], 16):04x}{match[2]}" if match else None
+    match = re.fullmatch(r"(?P<domain>[0-9a-f]+)(?P<rest>:..:..\.\d)", bus_id.lower())
+    return f"{int(match['domain'], 16):04x}{match['rest']}" if match else None
 
 
 def clients(unit: Unit) -> dict[int, int | None] | None:
-    """The memory that each process holds (Windows does not tell). None when the list cannot be read."""
+    """Return the bytes that each process holds, by pid, or None if the list cannot be read. Windows gives no sizes."""
     compute = ask("DeviceGetComputeRunningProcesses", unit.handle)
     if compute is None:
         return None
     # Vulkan programs are listed as graphics, and a program of both kinds in both lists.
-    others = [ask(f"DeviceGet{kind}RunningProcesses", unit.handle) or [] for kind in ("Graphics", "MPSCompute")]
-    return {client.pid: client.usedGpuMemory for group in (*others, compute) for client in group}
+    graphics = ask("DeviceGetGraphicsRunningProcesses", unit.handle) or []
+    through_mps = ask("DeviceGetMPSComputeRunningProcesses", unit.handle) or []
+    return {client.pid: client.usedGpuMemory for client in graphics + through_mps + compute}
 
 
-def backend_share(unit: Unit, backend: Processes) -> tuple[bool | None, int | None]:
-    """Whether the backend is on the unit and how much it holds there, as far as either can be told."""
+class BackendUse(NamedTuple):
+    """Whether the backend is on a unit, and how much it holds there. None means that it cannot be told."""
+
+    used: bool | None
+    held_bytes: int | None
+
+
+def backend_use(unit: Unit, backend: BackendProcesses) -> BackendUse:
     listed = clients(unit)
     has_node = bool(backend.opened("/dev/nv") or backend.opened("/dev/dxg"))
     # Inside a container the driver may list the host's pids, which match ours only by chance.
     if listed and (backend.host_pids or has_node):
-        held = [listed[pid] for pid in backend.pids & listed.keys()]
-        if held:
-            return True, None if None in held else sum(filter(None, held))
-    if backend.nodes_complete and not has_node:
-        return False, 0
-    return (False, 0) if listed is not None and backend.host_pids and backend.alive else (None, None)
+        sizes = [listed[pid] for pid in backend.pids & listed.keys()]
+        if None in sizes:
+            return BackendUse(used=True, held_bytes=None)
+        if sizes:
+            return BackendUse(used=True, held_bytes=sum(size or 0 for size in sizes))
+    has_nothing_open = backend.nodes_complete and not has_node
+    would_be_listed = listed is not None and backend.host_pids and backend.alive
+    if has_nothing_open or would_be_listed:
+        return BackendUse(used=False, held_bytes=0)
+    return BackendUse(used=None, held_bytes=None)

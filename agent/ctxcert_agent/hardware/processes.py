@@ -8,9 +8,11 @@ from pathlib import Path
 
 import psutil
 
-from ctxcert_agent.hardware.host import Host, read
+from ctxcert_agent.hardware.host import HostView, read
+from ctxcert_agent.hardware.readers import READERS
 
-_DEVICE_NODE = re.compile(r"/dev/(nvidia|nvgpu|nvhost|nvmap|kfd|dri/|dxg|accel|mali|kgsl|tenstorrent|davinci)")
+# The beginnings of accelerators' names under /dev/, beside those in the table of readers.
+_OTHER_DEVICE_NODES = ("dxg", "accel", "mali", "kgsl", "tenstorrent", "davinci")
 # The kernel gives its first pid namespace this fixed number.
 _FIRST_NAMESPACE = "pid:[4026531836]"
 # These may own a backend's port while the work is done by a process that they did not start.
@@ -21,7 +23,9 @@ _FORWARDERS = re.compile(
 
 
 @dataclass(frozen=True)
-class Processes:
+class BackendProcesses:
+    """A backend's processes, and the accelerators that they have open."""
+
     pids: frozenset[int]  # with their descendants
     # The accelerator nodes that they hold open, by the path of each descriptor's fdinfo.
     nodes: dict[Path, str]
@@ -30,36 +34,52 @@ class Processes:
     host_pids: bool  # whether these are the numbers that drivers know them by
 
     def opened(self, prefix: str) -> set[str]:
+        """Return the open device nodes whose path starts with the prefix."""
         return {node for node in self.nodes.values() if node.startswith(prefix)}
 
 
-def forwarder(host: Host, pids: Sequence[int]) -> str | None:
-    """The name of the proxy or tunnel among these processes, if there is one."""
-    names = (read(host.root / f"proc/{pid}/comm") for pid in pids)
-    return next((name for name in names if name and _FORWARDERS.fullmatch(name)), None)
+def forwarder(host: HostView, pids: Sequence[int]) -> str | None:
+    """Return the name of the proxy or tunnel among these processes, if there is one."""
+    for pid in pids:
+        name = read(host.root / f"proc/{pid}/comm")
+        if name and _FORWARDERS.fullmatch(name):
+            return name
+    return None
 
 
-def inspect(host: Host, pids: Sequence[int]) -> Processes:
+def inspect(host: HostView, pids: Sequence[int]) -> BackendProcesses:
+    """Return what the kernel shows of these processes and their descendants."""
     roots = [pid for pid in pids if pid > 0]
     family = with_descendants(roots)
     if host.system != "Linux":
-        return Processes(family, {}, nodes_complete=False, alive=bool(roots), host_pids=True)
+        return BackendProcesses(pids=family, nodes={}, nodes_complete=False, alive=bool(roots), host_pids=True)
     running = [pid for pid in family if (host.root / f"proc/{pid}").exists()]
-    tables = [device_nodes(host, pid) for pid in running]
-    namespace = None
-    with contextlib.suppress(OSError):
-        namespace = str((host.root / "proc/self/ns/pid").readlink())
-    return Processes(
-        family,
-        {path: node for table in tables for path, node in (table or {}).items()},
-        nodes_complete=bool(tables) and None not in tables,
+    nodes = {}
+    nodes_complete = bool(running)
+    for pid in running:
+        opened = device_nodes(host, pid)
+        if opened is None:
+            nodes_complete = False
+        else:
+            nodes.update(opened)
+    return BackendProcesses(
+        pids=family,
+        nodes=nodes,
+        nodes_complete=nodes_complete,
         alive=bool(running),
-        host_pids=namespace == _FIRST_NAMESPACE,
+        host_pids=_is_in_first_namespace(host),
     )
 
 
+def _is_in_first_namespace(host: HostView) -> bool:
+    try:
+        return str((host.root / "proc/self/ns/pid").readlink()) == _FIRST_NAMESPACE
+    except OSError:
+        return False
+
+
 def with_descendants(pids: Sequence[int]) -> frozenset[int]:
-    """Ollama and vLLM keep the model in a child, and Ollama starts a new one whenever it reloads."""
+    """Return these pids and their descendants'. A backend may keep the model in a child, and replace that child."""
     family = set(pids)
     for pid in pids:
         with contextlib.suppress(psutil.Error, OSError):
@@ -67,15 +87,24 @@ def with_descendants(pids: Sequence[int]) -> frozenset[int]:
     return frozenset(family)
 
 
-def device_nodes(host: Host, pid: int) -> dict[Path, str] | None:
-    """None when the process's descriptors may not be read."""
+def device_nodes(host: HostView, pid: int) -> dict[Path, str] | None:
+    """Return the accelerator nodes that a process has open, by fdinfo path, or None if we may not look."""
     process = host.root / f"proc/{pid}"
+    prefixes = _node_prefixes()
     nodes = {}
     try:
         for descriptor in (process / "fd").iterdir():
-            with contextlib.suppress(FileNotFoundError):  # closed meanwhile
-                if _DEVICE_NODE.match(target := str(descriptor.readlink())):
+            with contextlib.suppress(FileNotFoundError):  # it was closed meanwhile
+                target = str(descriptor.readlink())
+                if target.startswith(prefixes):
                     nodes[process / "fdinfo" / descriptor.name] = target
     except OSError:
         return None
     return nodes
+
+
+def _node_prefixes() -> tuple[str, ...]:
+    names = list(_OTHER_DEVICE_NODES)
+    for reader in READERS:
+        names += reader.device_nodes
+    return tuple(f"/dev/{name}" for name in names)

@@ -15,6 +15,8 @@ class Accelerator:
 
 @dataclass
 class Survey:
+    """The accelerators that one or more readers found, and what they could not read."""
+
     accelerators: list[Accelerator] = field(default_factory=list)
     # What could not be read and what to try, one sentence each.
     problems: list[str] = field(default_factory=list)
@@ -22,3 +24,9 @@ class Survey:
     incomplete: bool = False
     # True when a GPU is out of order or out of reach. The host must then not pass for a CPU host.
     broken: bool = False
+
+    def add(self, other: "Survey") -> None:
+        self.accelerators += other.accelerators
+        self.problems += other.problems
+        self.incomplete = self.incomplete or other.incomplete
+        self.broken = self.broken or other.broken
