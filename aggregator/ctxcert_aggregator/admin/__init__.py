@@ -1,1 +1,1 @@
-"""What an operator does to an aggregator's files: setting up, backing up and checking exports."""
+"""What an operator does with an aggregator's files. The command line reaches the store only through this package."""

@@ -18,10 +18,10 @@ from ctxcert.errors import ConfigError
 from ctxcert.rpc.network import SERVER_NAME
 from ctxcert.system.state import write_durably
 from ctxcert.trust.identity import key_pem, new_key, pin_of, read_key
+from ctxcert_aggregator.admin.file_names import AUTHORITY_FILE
 
-AUTHORITY_FILE = "authority.pem"  # its key and its certificate
 _CA_LIFETIME = timedelta(days=30 * 365)
-# Agents judge the server's identity by their own clocks, and one that is behind must still get through.
+# Agents check the server's certificate against their own clocks, and one that is behind must still connect.
 _SERVER_LEEWAY = timedelta(days=30)
 
 
@@ -40,45 +40,50 @@ class Authority:
 
     @property
     def secret(self) -> bytes:
-        """What the key that signs records is encrypted with in the store."""
+        """The password with which the store encrypts the key that signs records."""
         seed = self.key.private_numbers().private_value.to_bytes(32)
-        return HKDF(hashes.SHA256(), 32, None, b"ctxcert signing key").derive(seed).hex().encode()
+        derivation = HKDF(hashes.SHA256(), length=32, salt=None, info=b"ctxcert signing key")
+        return derivation.derive(seed).hex().encode()
 
     def client_identity(
         self, key: ec.EllipticCurvePublicKey, name: str, enrolment: str, now: datetime, lifetime: timedelta
     ) -> str:
-        """The role is not in it: the store says that on every call."""
+        """Return a client's certificate as PEM. It names no role, since that is read from the store on every call."""
         subject = _name(name, x509.NameAttribute(NameOID.SERIAL_NUMBER, enrolment))
         start = now - min(lifetime / 10, timedelta(hours=1))
-        builder = _builder(subject, self.certificate.subject, key, start, now + lifetime)
+        builder = _builder(subject, issuer=self.certificate.subject, key=key, start=start, end=now + lifetime)
         return self._sign(builder, ExtendedKeyUsageOID.CLIENT_AUTH).decode()
 
     def server_credentials(self, host: str, lifetime: timedelta, *, mutual: bool) -> grpc.ServerCredentials:
-        """A new key and certificate at half-life. They are only ever in memory."""
-        due = datetime.now(UTC) + lifetime / 2
+        """Return credentials that get a new key and certificate at half-life. Both are only ever in memory."""
+        issued_at = datetime.now(UTC)
 
         def renew() -> grpc.ServerCertificateConfiguration | None:
-            nonlocal due
+            nonlocal issued_at
             now = datetime.now(UTC)
-            if due - lifetime / 2 <= now < due:
+            if issued_at <= now < issued_at + lifetime / 2:  # a clock that was set back also leads to a renewal
                 return None
-            due = now + lifetime / 2
+            issued_at = now
             return self._server_identity(host, lifetime, mutual)
 
         first = self._server_identity(host, lifetime, mutual)
         return grpc.dynamic_ssl_server_credentials(first, renew, require_client_authentication=mutual)  # type: ignore[arg-type]
 
     def _server_identity(self, host: str, lifetime: timedelta, mutual: bool) -> grpc.ServerCertificateConfiguration:
-        key, now = new_key(), datetime.now(UTC)
-        try:
-            own: x509.GeneralName = x509.IPAddress(ipaddress.ip_address(host))
-        except ValueError:
-            own = x509.DNSName(host)
+        key = new_key()
+        now = datetime.now(UTC)
         builder = _builder(
-            _name(SERVER_NAME), self.certificate.subject, key.public_key(), now - _SERVER_LEEWAY, now + lifetime
-        ).add_extension(x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME), own]), critical=False)
+            _name(SERVER_NAME),
+            issuer=self.certificate.subject,
+            key=key.public_key(),
+            start=now - _SERVER_LEEWAY,
+            end=now + lifetime,
+        )
+        names = x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME), _host_name(host)])
+        builder = builder.add_extension(names, critical=False)
         chain = self._sign(builder, ExtendedKeyUsageOID.SERVER_AUTH) + self.pem  # a joining node has only the pin
-        return grpc.ssl_server_certificate_configuration([(key_pem(key), chain)], self.pem if mutual else None)
+        client_roots = self.pem if mutual else None
+        return grpc.ssl_server_certificate_configuration([(key_pem(key), chain)], client_roots)
 
     def _sign(self, builder: x509.CertificateBuilder, purpose: x509.ObjectIdentifier) -> bytes:
         return (
@@ -94,14 +99,24 @@ def _name(common: str, *more: "x509.NameAttribute[str]") -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common), *more])
 
 
+def _host_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
 def _builder(
-    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePublicKey, start: datetime, end: datetime
+    subject: x509.Name, *, issuer: x509.Name, key: ec.EllipticCurvePublicKey, start: datetime, end: datetime
 ) -> x509.CertificateBuilder:
-    builder = x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number())
+    builder = x509.CertificateBuilder(
+        issuer_name=issuer, subject_name=subject, public_key=key, serial_number=x509.random_serial_number()
+    )
     return builder.not_valid_before(start).not_valid_after(end)
 
 
 def requested_key(signing_request: str) -> ec.EllipticCurvePublicKey:
+    """Return the public key in a signing request, after checking that the sender holds its private half."""
     try:
         request = x509.load_pem_x509_csr(signing_request.encode())
         key = request.public_key()
@@ -113,11 +128,22 @@ def requested_key(signing_request: str) -> ec.EllipticCurvePublicKey:
 
 
 def create_authority(state_dir: Path, now: datetime) -> None:
+    """Make a new authority, and write it to the state directory."""
     key = new_key()
     name = _name(f"ctxcert CA {pin_of(key.public_key())[:12]}")
-    only_certificates = x509.KeyUsage(False, False, False, False, False, True, False, False, False)
+    only_certificates = x509.KeyUsage(
+        key_cert_sign=True,
+        digital_signature=False,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        crl_sign=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
     certificate = (
-        _builder(name, name, key.public_key(), now - _SERVER_LEEWAY, now + _CA_LIFETIME)
+        _builder(name, issuer=name, key=key.public_key(), start=now - _SERVER_LEEWAY, end=now + _CA_LIFETIME)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .add_extension(only_certificates, critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
@@ -132,8 +158,8 @@ def load_authority(state_dir: Path) -> Authority:
         pem = path.read_bytes()
         return Authority(read_key(pem), x509.load_pem_x509_certificate(pem))
     except FileNotFoundError:
-        raise ConfigError(f"{state_dir} holds no aggregator; run `ctxcert aggregator init` first") from None
+        raise ConfigError(f"{state_dir} holds no aggregator", "run `ctxcert aggregator init` first") from None
     except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}; try as root") from None
+        raise ConfigError(f"cannot read {path}: {error.strerror}", "try as root") from None
     except (ValueError, TypeError):
-        raise ConfigError(f"{path} is damaged; restore a backup") from None
+        raise ConfigError(f"{path} is damaged", "restore a backup") from None

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from google.protobuf import json_format
 
+from ctxcert.answers.lifecycle import has_expired
 from ctxcert.errors import ConfigError
 from ctxcert.messages import label
 from ctxcert.text.files import read_text
@@ -24,12 +25,14 @@ _CLAIMS = ("fits_context", "cold_context", "warm_context", "certified_context", 
 
 @dataclass(frozen=True)
 class Verified:
+    """The contents of a bundle that has passed `verify`."""
+
     record: Record
     dossier: Dossier
 
 
 def as_text(bundle: Bundle) -> str:
-    """In the proto's usual JSON, which makes each envelope one that any DSSE verifier reads."""
+    """Return a bundle in protobuf's usual JSON, in which any DSSE verifier can read each envelope."""
     return json_format.MessageToJson(bundle) + "\n"
 
 
@@ -44,46 +47,68 @@ def read_bundle(path: Path) -> Bundle:
 
 
 def unchecked(bundle: Bundle) -> Certificate:
-    """What it says, for showing. Nothing is verified."""
-    dossier, record = Dossier.FromString(bundle.dossier.payload), Record.FromString(bundle.record.payload)
+    """Return what a bundle says, for display. Nothing is verified."""
+    dossier = Dossier.FromString(bundle.dossier.payload)
+    record = Record.FromString(bundle.record.payload)
     return Certificate(record=record, status=dossier.status, status_reason=dossier.status_reason)
 
 
 def verify(bundle: Bundle, trusted: signing.Keys) -> Verified:
-    """That it is ours, unchanged, and that its evidence leads to its verdict."""
-    keys, part = signing.with_endorsed(trusted, bundle.endorsements), "record"
+    """Check that a trusted key signed a bundle, that it is unchanged, and that its evidence leads to its verdict."""
+    keys = signing.with_endorsed(trusted, bundle.endorsements)
     try:
-        record, part = signing.open_record(bundle.record, keys), "evidence"
+        record = signing.open_record(bundle.record, keys)
+    except Untrusted as error:
+        raise Untrusted(f"the record is refused: {error}") from None
+    try:
         dossier = Dossier.FromString(signing.open_envelope(bundle.dossier, signing.DOSSIER_TYPE, keys))
     except Untrusted as error:
-        raise Untrusted(f"the {part} is refused: {error}") from None
+        raise Untrusted(f"the evidence is refused: {error}") from None
     if dossier.record_sha256 != hashlib.sha256(bundle.record.payload).digest():
         raise Untrusted("the evidence is that of another record")
-    runs = [
-        PastRun(each.run, each.error if each.HasField("error") else None, each.earlier_job) for each in dossier.runs
-    ]
-    evidence = Evidence(record.cell, record.profile, record.level, dossier.samples, runs)
-    issued, again = _verdict(record), _verdict(issue_record(evidence, record.node, record.issued_at.ToDatetime(UTC)))
-    if differing := [name for name in issued if issued[name] != again[name]]:
-        theirs = record.provenance.judge_version
-        judges = f"; it was issued by judge {theirs}, and this is judge {JUDGE_VERSION}" * (theirs != JUDGE_VERSION)
-        raise Untrusted(f"the signatures hold, but the evidence leads to another {', '.join(differing)}{judges}")
+    _check_verdict(record, dossier)
     return Verified(record, dossier)
 
 
+def _check_verdict(record: Record, dossier: Dossier) -> None:
+    issued = _verdict(record)
+    expected = _verdict(_judge_again(record, dossier))
+    differing = [name for name in issued if issued[name] != expected[name]]
+    if not differing:
+        return
+    problem = f"the signatures hold, but the evidence leads to another {', '.join(differing)}"
+    if record.provenance.judge_version != JUDGE_VERSION:
+        problem += f"; it was issued by judge {record.provenance.judge_version}, and this is judge {JUDGE_VERSION}"
+    raise Untrusted(problem)
+
+
+def _judge_again(record: Record, dossier: Dossier) -> Record:
+    runs = []
+    for past in dossier.runs:
+        error = past.error if past.HasField("error") else None
+        runs.append(PastRun(past.run, error, past.earlier_job))
+    evidence = Evidence(
+        cell=record.cell, profile=record.profile, level=record.level, samples=dossier.samples, runs=runs
+    )
+    return issue_record(evidence, record.node, record.issued_at.ToDatetime(UTC))
+
+
 def _verdict(record: Record) -> dict[str, object]:
-    """Wording may change between releases."""
-    tiers = [
+    """Return the parts of a record that have to match. Sentences are left out, since releases may reword them."""
+    parts: dict[str, object] = {name: getattr(record, name) for name in _CLAIMS}
+    parts["result of a tier"] = [
         (tier.tokens, tier.verdict, list(tier.failed_gates), tier.cold, tier.warm, tier.history)
         for tier in record.tiers
     ]
-    return {name: getattr(record, name) for name in _CLAIMS} | {"result of a tier": tiers}
+    return parts
 
 
 def why_ended(verified: Verified, now: datetime) -> str | None:
-    record, dossier = verified.record, verified.dossier
-    if record.expires_at.ToDatetime(UTC) <= now:
-        return f"it expired at {format_moment(record.expires_at)}"
+    """Return why an exported record no longer holds, or None if it does as far as the export can tell."""
+    expires_at = verified.record.expires_at
+    if has_expired(expires_at, now):
+        return f"it expired at {format_moment(expires_at)}"
+    dossier = verified.dossier
     if dossier.status != STATUS_VALID:
         return f"it was {label(Status, dossier.status)} when it was exported: {dossier.status_reason}"
     return None

@@ -7,47 +7,58 @@ import shutil
 import tarfile
 import tempfile
 import zlib
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import BinaryIO
 
 from ctxcert.errors import CannotMeasure, ConfigError
 from ctxcert.system import state
 from ctxcert.v1.policy_pb2 import LEVEL_FULL
-from ctxcert_aggregator.admin.authority import AUTHORITY_FILE, create_authority, load_authority
+from ctxcert_aggregator.admin.authority import create_authority, load_authority
+from ctxcert_aggregator.admin.file_names import AUTHORITY_FILE, MOVED_FILE, STORE_FILE
 from ctxcert_aggregator.policy.profiles import DEFAULT_PROFILE, built_in_profiles
 from ctxcert_aggregator.store import keys, policy, upkeep
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.copying import copy_store
 from ctxcert_aggregator.store.db.core import Store
-from ctxcert_aggregator.store.db.schema import STORE_FILE
 
-MOVED_FILE = f"{STORE_FILE}.moved"
+
+def act_of(user: str) -> Act:
+    """Return the entry for the audit log when a user of this host acts now, on the files and not through a call."""
+    return Act(datetime.now(UTC), f"local:{user}")
 
 
 def is_initialised(state_dir: Path) -> bool:
-    """The authority is written after the store, so a crash before it leaves a directory that can be set up again."""
+    """Return whether a directory holds a fleet's aggregator.
+
+    The authority is written after the store, so a crash before that leaves a directory that can be set up again.
+    """
     return os.path.exists(state_dir / AUTHORITY_FILE)  # noqa: PTH110 - Path.exists raises where it may not look
 
 
 def store_of(state_dir: Path, database: str | None) -> Path | str:
-    """A fleet has one store. A second, or an empty one, would give out the same sequence numbers again."""
+    """Return the fleet's store: a SQLite file, or the URL of a database.
+
+    There must be exactly one. A second, or an empty one, would give out the same sequence numbers again.
+    """
     file = state_dir / STORE_FILE
     if database and file.exists():
         raise ConfigError(
-            f"the config has a `database`, and the fleet is in {file}; run `ctxcert aggregator move-store`"
+            f"the config has a `database`, and the fleet is in {file}", "run `ctxcert aggregator move-store`"
         )
     if not database and not file.exists():
-        raise ConfigError(f"{file} is missing; name the fleet's `database`, or restore a backup into an empty folder")
+        raise ConfigError(f"{file} is missing", "name the fleet's `database`, or restore a backup into an empty folder")
     return database or file
 
 
 async def initialise(state_dir: Path, act: Act, database: str | None = None) -> None:
+    """Make a new fleet's store, its first policy, its authority and its signing key."""
     with state.own(state_dir):
         async with Store(database or state_dir / STORE_FILE) as store:
             if database and await keys.listed(store):
                 raise ConfigError(
-                    f"the database holds a fleet already; to add a replica, copy {AUTHORITY_FILE} from the first "
-                    f"into {state_dir}"
+                    "the database holds a fleet already",
+                    f"to add a replica, copy {AUTHORITY_FILE} from the first into {state_dir}",
                 )
             profiles = await policy.profiles(store) or [built_in_profiles()[DEFAULT_PROFILE]]
             await policy.apply(store, profiles, LEVEL_FULL, act)
@@ -59,9 +70,11 @@ async def initialise(state_dir: Path, act: Act, database: str | None = None) -> 
 
 
 def move_store(state_dir: Path, database: str, act: Act) -> dict[str, int]:
-    load_authority(state_dir)
+    """Copy the SQLite store into an empty database and set the file aside. Return the rows copied, by table."""
+    load_authority(state_dir)  # raises unless this is an aggregator's directory
+    file = state_dir / STORE_FILE
     with state.own(state_dir):
-        if not (file := state_dir / STORE_FILE).exists():
+        if not file.exists():
             raise ConfigError(f"there is no {file} to move")
         counts = copy_store(file, database, act)
         file.replace(state_dir / MOVED_FILE)
@@ -69,13 +82,14 @@ def move_store(state_dir: Path, database: str, act: Act) -> dict[str, int]:
 
 
 def back_up(state_dir: Path, archive: Path, act: Act, database: str | None = None) -> None:
-    """The archive holds a SQLite store, whichever database the fleet is in."""
-    load_authority(state_dir)
+    """Write the store and the authority to an archive. It holds a SQLite store, whichever database the fleet is in."""
+    load_authority(state_dir)  # raises unless this is an aggregator's directory
     if archive.resolve().parent == state_dir.resolve():
-        raise ConfigError("a backup does not belong in the state directory; name a file elsewhere")
+        raise ConfigError("a backup does not belong in the state directory", "name a file elsewhere")
     try:
         with tempfile.TemporaryDirectory(dir=archive.parent, prefix=".partial-") as scratch:
-            copy, store = Path(scratch) / STORE_FILE, store_of(state_dir, database)
+            copy = Path(scratch) / STORE_FILE
+            store = store_of(state_dir, database)
             if isinstance(store, Path):
                 upkeep.snapshot(store, copy, act)
             else:
@@ -89,9 +103,10 @@ def back_up(state_dir: Path, archive: Path, act: Act, database: str | None = Non
 
 
 async def restore(state_dir: Path, archive: BinaryIO, act: Act, database: str | None = None) -> None:
+    """Fill an empty state directory from a backup. Nothing is moved into place until the whole backup is checked."""
     with state.own(state_dir):
         if is_initialised(state_dir) or (state_dir / STORE_FILE).exists():
-            raise ConfigError(f"{state_dir} holds an aggregator already; move its files away first")
+            raise ConfigError(f"{state_dir} holds an aggregator already", "move its files away first")
         with tempfile.TemporaryDirectory(dir=state_dir, prefix=".partial-") as name:
             scratch = Path(name)
             _unpack(archive, scratch)
@@ -114,7 +129,7 @@ def _unpack(archive: BinaryIO, folder: Path) -> None:
                 with state.replacing(folder / name) as partial, partial.open("wb") as file:
                     shutil.copyfileobj(tar.extractfile(name) or io.BytesIO(), file)
         archive.seek(0)
-        with gzip.open(archive) as whole:  # only reading to the end checks the sum
+        with gzip.open(archive) as whole:  # gzip verifies its checksum only at the end
             while whole.read(1 << 20):
                 pass
     except (tarfile.TarError, KeyError, EOFError, zlib.error, gzip.BadGzipFile):

@@ -1,0 +1,64 @@
+"""Reading the store of `ctxcert certify`, which has no service running in front of it."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+
+from ctxcert.answers import choose
+from ctxcert.v1.bundle_pb2 import Bundle
+from ctxcert.v1.certificate_pb2 import Certificate
+from ctxcert.v1.certificate_service_pb2 import PickRequest, PickResponse
+from ctxcert.v1.envelope_pb2 import SigningKey
+from ctxcert_aggregator.admin.file_names import STORE_FILE
+from ctxcert_aggregator.store import exports, keys, listings, overview, published
+from ctxcert_aggregator.store.audit import Act
+from ctxcert_aggregator.store.db.core import Store
+from ctxcert_aggregator.store.overview import Issued
+
+__all__ = ["Issued", "LocalStore", "open_store"]
+
+
+class LocalStore:
+    """An open store, with blocking methods."""
+
+    def __init__(self, store: Store, loop: asyncio.AbstractEventLoop) -> None:
+        self._store = store
+        self._run = loop.run_until_complete
+
+    def issued(self) -> list[Issued]:
+        """Return a summary of every record, oldest first."""
+        return self._run(overview.all_issued(self._store, datetime.now(UTC)))
+
+    def certificate(self, sequence: int) -> Certificate:
+        """Return one record with its status."""
+        return self._run(listings.certificate(self._store, sequence, datetime.now(UTC))).certificate
+
+    def export(self, sequence: int) -> Bundle:
+        """Return one record with its evidence, signed."""
+        return self._run(exports.bundle(self._store, sequence, keys.NO_SECRET, Act(datetime.now(UTC))))
+
+    def signing_keys(self) -> list[SigningKey]:
+        return self._run(keys.listed(self._store))
+
+    def pick(self, request: PickRequest) -> PickResponse:
+        """Rank the last record of each model, as a service would. Only the node in the request counts."""
+        answers = self._run(published.last_certified(self._store))
+        now = datetime.now(UTC)
+        of_node = [choose.as_of(answer, now) for answer in answers if answer.node == request.query.node]
+        return choose.rank(of_node, request)
+
+
+@contextlib.contextmanager
+def open_store(state_dir: Path) -> Iterator[LocalStore]:
+    """Open the store in a state directory. One from before records were signed gets its first key."""
+    with asyncio.Runner() as runner:
+        loop = runner.get_loop()
+        cleanup = contextlib.AsyncExitStack()
+        try:
+            store = loop.run_until_complete(cleanup.enter_async_context(Store(state_dir / STORE_FILE)))
+            loop.run_until_complete(keys.prepare(store, keys.NO_SECRET, Act(datetime.now(UTC))))
+            yield LocalStore(store, loop)
+        finally:
+            loop.run_until_complete(cleanup.aclose())
