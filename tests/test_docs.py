@@ -31,6 +31,7 @@ PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
 
 
 def commands(command, name):
+    """Yield a command and all those below it, each with its full name. This imports every command."""
     yield name, command
     for word, child in getattr(command, "commands", {}).items():
         yield from commands(child, f"{name} {word}")

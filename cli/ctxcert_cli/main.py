@@ -1,4 +1,4 @@
-"""The entry point. Commands import their libraries when they run, so that `--help` stays quick."""
+"""The entry point, and the table of commands."""
 
 import io
 import os
@@ -9,21 +9,34 @@ import click
 from ctxcert import __version__
 from ctxcert.errors import ConfigError, ExpectedError
 from ctxcert_aggregator.report.text import printable
-from ctxcert_cli.commands import access, agent, aggregator, certs, doctor, nodes, work
-from ctxcert_cli.commands.certify import certify
-from ctxcert_cli.commands.completion import completion
-from ctxcert_cli.commands.fit import fit
-from ctxcert_cli.commands.hardware import hardware
-from ctxcert_cli.commands.pick import pick
-from ctxcert_cli.commands.report import compare, report
+from ctxcert_cli.parsing.lazy import LazyGroup
 
-_ONE_HOST = [certify, report, compare, pick, hardware, fit, completion]
-_SERVICES = [aggregator.aggregator, agent.agent, doctor.doctor]
-_ADMIN = [access.token, access.login, access.audit, nodes.nodes, certs.certs, work.policy, work.recertify]
+# Each command with the first sentence of its help. The command NAME is `ctxcert_cli.commands.NAME.NAME`.
+COMMANDS = {
+    "agent": "The service that measures one host for a fleet.",
+    "aggregator": "The service that schedules a fleet's runs and issues its certificates.",
+    "audit": "Show who joined, what was issued and revoked, and what admins did.",
+    "certify": "Measure one model on this machine, and say how much context it really serves.",
+    "certs": "The fleet's certificates.",
+    "compare": "Set two records side by side: two cells, or one before (A) and after (B) an upgrade.",
+    "completion": "Print the script that completes commands and options in a shell.",
+    "doctor": "Check this host's agent: config, devices, contenox, backends, aggregator, TLS and clock.",
+    "fit": "Estimate by tier the memory that MODEL needs and its best possible decode speed.",
+    "hardware": "Show this host's accelerators and processor, with the source of each fact.",
+    "login": "Trade an admin's or reader's TOKEN (- reads it from stdin) for an identity, to work from another host.",
+    "nodes": "The fleet's hosts, and the people and programs that have joined.",
+    "pick": "List the models that are certified for a context here, best first.",
+    "policy": "The profiles that every cell is certified under.",
+    "recertify": "Measure cells afresh.",
+    "report": "Write a record up with its charts, as one HTML file that works offline; or as Markdown, CSV or JSON.",
+    "token": "Join tokens.",
+}
 
 
 @click.group(
-    commands=[*_ONE_HOST, *_SERVICES, *_ADMIN],
+    cls=LazyGroup,
+    package="ctxcert_cli.commands",
+    summaries=COMMANDS,
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Example: ctxcert certify --demo --report report.html",
 )
@@ -33,11 +46,12 @@ def cli() -> None:
 
 
 def main() -> None:
-    # Read by grpcio on import. Its fork handlers can kill a child process before it starts.
+    """Run the command line, and turn an expected error into a message and an exit status."""
+    # grpcio reads these when it is imported. Its fork handlers can kill a child process before it starts.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a name that the locale cannot spell must not cost the result
+        sys.stdout.reconfigure(errors="replace")  # print the result even if the locale cannot encode a name in it
     try:
         cli()
     except UnicodeEncodeError as error:
@@ -46,6 +60,7 @@ def main() -> None:
         click.echo(f"ctxcert: the argument {error.object!a} is not valid UTF-8", err=True)
         sys.exit(ConfigError.exit_status)
     except ExpectedError as error:
-        # It may quote another program. Indented, a second line of that cannot pass for one of ours.
-        click.echo("ctxcert: " + "\n  ".join(map(printable, str(error).split("\n"))), err=True)
+        # The text may quote another program. Further lines are indented, so that none looks like a message of ours.
+        lines = [printable(line) for line in str(error).split("\n")]
+        click.echo("ctxcert: " + "\n  ".join(lines), err=True)
         sys.exit(error.exit_status)

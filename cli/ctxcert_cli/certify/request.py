@@ -1,13 +1,15 @@
-"""Checking the options of `certify`, and turning them into a profile and a target."""
+"""Checking the options of `certify`, and turning them into a request and a target."""
 
 import shutil
+import socket
 from dataclasses import dataclass
 from pathlib import Path
 
 from ctxcert.errors import CannotMeasure, ConfigError
 from ctxcert.facts import declare
 from ctxcert.text.units import format_tokens
-from ctxcert.v1.policy_pb2 import Profile
+from ctxcert.v1.control_service_pb2 import CertifyRequest
+from ctxcert.v1.policy_pb2 import LEVEL_FULL, LEVEL_QUICK, Level, Profile
 from ctxcert_agent.backends.registry import BACKENDS, server_root
 from ctxcert_agent.target import Target
 from ctxcert_aggregator.policy.file import ascending, choose_profile
@@ -17,6 +19,8 @@ from ctxcert_cli.demo.setup import DEMO_POLICY
 
 @dataclass(frozen=True)
 class Options:
+    """The options of `ctxcert certify`, as click has parsed them."""
+
     demo: bool
     url: str | None
     backend: str | None
@@ -50,8 +54,24 @@ _CONFLICTS = (
 )
 
 
-def profile_for(options: Options) -> Profile:
-    profile = choose_profile(options.policy or (DEMO_POLICY if options.demo else None), options.profile)
+def request_for(options: Options) -> CertifyRequest:
+    """Return what the aggregator is asked to certify."""
+    return CertifyRequest(
+        node=socket.gethostname(), profile=_profile(options), level=_level(options), fresh=options.fresh
+    )
+
+
+def _level(options: Options) -> Level.ValueType:
+    if options.level is None:
+        return LEVEL_QUICK if options.demo else LEVEL_FULL
+    return LEVEL_QUICK if options.level == "quick" else LEVEL_FULL
+
+
+def _profile(options: Options) -> Profile:
+    policy = options.policy
+    if policy is None and options.demo:
+        policy = DEMO_POLICY
+    profile = choose_profile(policy, options.profile)
     if options.tiers:
         try:
             profile.tiers[:] = ascending(options.tiers)
@@ -66,7 +86,7 @@ def profile_for(options: Options) -> Profile:
 
 
 def target_for(options: Options) -> Target:
-    """Its URL is empty when the backend is still to be found or started."""
+    """Return what the agent is to measure. Its URL is empty if the backend is still to be found or started."""
     for one, other in _CONFLICTS:
         if getattr(options, one) and getattr(options, other):
             raise ConfigError(f"--{one} and --{other} cannot be used together".replace("_", "-"))
@@ -76,9 +96,9 @@ def target_for(options: Options) -> Target:
         url=server_root(options.url) if options.url is not None else "",
         backend=options.backend,
         model=options.model,
-        facts=_declared(options.facts),
+        facts=_declared_facts(options.facts),
         catalogue=options.catalogue,
-        contenox=_contenox(options),
+        contenox=_find_contenox(options),
         api_key_env=options.api_key_env,
         api_key_file=options.api_key_file,
         chain=options.chain,
@@ -87,18 +107,20 @@ def target_for(options: Options) -> Target:
     )
 
 
-def _declared(pairs: tuple[str, ...]) -> dict[str, str]:
+def _declared_facts(pairs: tuple[str, ...]) -> dict[str, str]:
     facts = {}
     for pair in pairs:
         name, equals, value = pair.partition("=")
         if not equals:
             raise ConfigError(f"--fact takes NAME=VALUE, not {pair!r}")
-        declare(name.strip(), value)
-        facts[name.strip()] = value
+        name = name.strip()
+        declare(name, value)  # raises if the name or the value is wrong
+        facts[name] = value
     return facts
 
 
-def _contenox(options: Options) -> Path | None:
+def _find_contenox(options: Options) -> Path | None:
+    """Return the contenox program, or None to measure without it. The demo goes on without one."""
     if options.raw:
         return None
     if found := shutil.which(options.contenox or "contenox"):

@@ -1,18 +1,27 @@
-"""`ctxcert certify`: its options, and its exit status."""
+"""The options and help of `ctxcert certify`."""
 
 import gc
-import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
-from ctxcert_cli.commands.options import TOKEN_LIST, TOKENS, default_state_dir, suggesting
-from ctxcert_cli.commands.report import OUTPUT_FILE
+from ctxcert_cli.connect.paths import default_state_dir
+from ctxcert_cli.parsing.lazy import run_action
+from ctxcert_cli.parsing.values import ANY_FILE, EXISTING_FILE, TOKEN_LIST, TOKENS
 
-FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-# For completion, which cannot wait for the modules that define them.
-BACKEND_NAMES = ("modeld", "llama-server", "ollama", "vllm", "openai")
+# For completion, which cannot wait for the module that defines the profiles.
 PROFILE_NAMES = ("interactive", "agentic", "background")
+
+
+def _complete_backend(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[str]:
+    from ctxcert_agent.backends.registry import BACKENDS  # it loads every backend, which help must not wait for
+
+    return [name for name in BACKENDS if name.startswith(typed)]
+
+
+def _complete_profile(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[str]:
+    return [name for name in PROFILE_NAMES if name.startswith(typed)]
 
 
 @click.command(
@@ -28,32 +37,32 @@ Exit status: 0 a tier passed, 1 none did, 2 wrong usage or config, 3 could not m
 @click.option(
     "--backend",
     metavar="KIND",
-    shell_complete=suggesting(*BACKEND_NAMES),
-    help="modeld, llama-server, ollama, vllm or openai. [default: detected]",
+    shell_complete=_complete_backend,
+    help="Such as modeld, llama-server, ollama, vllm or openai. [default: detected]",
 )
 @click.option("--model", metavar="NAME", help="The model, when the backend has several.")
 @click.option("--contenox", type=click.Path(readable=False), help="The contenox program. [default: the one on PATH]")
 @click.option("--raw", is_flag=True, help="Leave contenox out. The record can then only be provisional.")
 @click.option("--api-key-env", metavar="NAME", help="The environment variable that holds the backend's API key.")
-@click.option("--api-key-file", type=FILE, help="The file that holds the backend's API key.")
-@click.option("--chain", type=FILE, help="Your own contenox chain, instead of the built-in one.")
+@click.option("--api-key-file", type=EXISTING_FILE, help="The file that holds the backend's API key.")
+@click.option("--chain", type=EXISTING_FILE, help="Your own contenox chain, instead of the built-in one.")
 @click.option(
     "--context-dir",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help="Your own code as the stable context, instead of generated code.",
 )
-@click.option("--policy", type=FILE, help="A TOML file of profiles.")
+@click.option("--policy", type=EXISTING_FILE, help="A TOML file of profiles.")
 @click.option(
     "--profile",
     metavar="NAME",
-    shell_complete=suggesting(*PROFILE_NAMES),
+    shell_complete=_complete_profile,
     help="interactive, agentic (the default), background, or the policy's.",
 )
 @click.option("--tiers", type=TOKEN_LIST, help="The ladder, such as 4k,8k,16k, instead of the profile's.")
 @click.option("--level", type=click.Choice(["quick", "full"]), help="quick only screens. [default: full]")
 @click.option("--require", type=TOKENS, help="Exit with 0 only if at least this tier passed.")
 @click.option("--fact", "facts", multiple=True, metavar="NAME=VALUE", help="Declare a fact that cannot be read.")
-@click.option("--catalogue", type=FILE, help="A TOML file that adds to or corrects the device catalogue.")
+@click.option("--catalogue", type=EXISTING_FILE, help="A TOML file that adds to or corrects the device catalogue.")
 @click.option("--fresh", is_flag=True, help="Measure everything again, ignoring stored samples.")
 @click.option(
     "--state-dir",
@@ -61,14 +70,9 @@ Exit status: 0 a tier passed, 1 none did, 2 wrong usage or config, 3 could not m
     default=default_state_dir,
     help="Where samples and records are kept. [default: ~/.local/state/ctxcert]",
 )
-@click.option("--report", type=OUTPUT_FILE, help="Also write a report with charts: FILE.html, or .md, .csv or .json.")
+@click.option("--report", type=ANY_FILE, help="Also write a report with charts: FILE.html, or .md, .csv or .json.")
 @click.option("--json", "as_json", is_flag=True, help="Print the record as JSON, and nothing else, on stdout.")
-def certify(**options: object) -> None:
+def certify(**options: Any) -> None:
     """Measure one model on this machine, and say how much context it really serves."""
-    gc.set_threshold(50_000)  # the imports below make many objects, and no garbage
-
-    from ctxcert_cli.certify.local import certify_here
-    from ctxcert_cli.certify.request import Options
-
-    gc.freeze()
-    sys.exit(certify_here(Options(**options)))  # type: ignore[arg-type]
+    gc.set_threshold(50_000)  # the action's imports make many objects, and no garbage
+    run_action("ctxcert_cli.actions.certify:certify", options)

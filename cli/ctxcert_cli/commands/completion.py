@@ -1,6 +1,7 @@
-"""`ctxcert completion`."""
+"""`ctxcert completion`. It needs only click, so it has no action."""
 
 import click
+from click.shell_completion import get_completion_class
 
 
 @click.command(
@@ -14,8 +15,8 @@ Examples:
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
     """Print the script that completes commands and options in a shell."""
-    from click.shell_completion import get_completion_class
-
-    script = get_completion_class(shell)
-    assert script is not None
-    click.echo(script(context.find_root().command, {}, "ctxcert", "_CTXCERT_COMPLETE").source())
+    completer_class = get_completion_class(shell)
+    assert completer_class is not None
+    root = context.find_root().command
+    completer = completer_class(root, ctx_args={}, prog_name="ctxcert", complete_var="_CTXCERT_COMPLETE")
+    click.echo(completer.source())

@@ -1,10 +1,11 @@
-"""`ctxcert nodes`."""
+"""The options and help of `ctxcert nodes`."""
 
-from pathlib import Path
+from typing import Any
 
 import click
 
-from ctxcert_cli.commands.admin_options import admin_options
+from ctxcert_cli.parsing.admin_options import admin_options
+from ctxcert_cli.parsing.lazy import run_action
 
 
 @click.group(epilog="Example: ctxcert nodes list")
@@ -15,66 +16,30 @@ def nodes() -> None:
 @nodes.command(name="list", epilog="Example: ctxcert nodes list --json")
 @click.option("--all", "everything", is_flag=True, help="Also those that were removed.")
 @admin_options
-def list_nodes(everything: bool, state_dir: Path, as_json: bool) -> None:
+def list_nodes(**options: Any) -> None:
     """List them, with what is running, why the rest waits, and what needs a look."""
-    from ctxcert.messages import label
-    from ctxcert.text.times import format_moment
-    from ctxcert.v1.admin_service_pb2 import NODE_STATE_ACTIVE, ListNodesRequest, ListNodesResponse, Node, NodeState
-    from ctxcert.v1.identity_service_pb2 import ROLE_AGENT, Role
-    from ctxcert_cli.connect.admin_client import ask, print_table, printed_as_json, say
-
-    listed = ask(state_dir, "ListNodes", ListNodesRequest(all=everything), ListNodesResponse)
-    if printed_as_json(listed, as_json):
-        return
-
-    def row(node: Node) -> tuple[object, ...]:
-        state = label(NodeState, node.state)
-        if node.role == ROLE_AGENT and node.state == NODE_STATE_ACTIVE:
-            running = any(not job.waiting for job in node.jobs)
-            state = "measuring" if running else "connected" if node.connected else "offline"
-        seen = format_moment(node.seen_at) if node.HasField("seen_at") else ""
-        labels = ",".join(f"{key}={value}" for key, value in sorted(node.labels.items()))
-        flags = ",".join(dict.fromkeys(flag.code for flag in node.flags))
-        return node.name, label(Role, node.role), state, node.cells, len(node.jobs), node.version, seen, labels, flags
-
-    headings = ("name", "role", "state", "cells", "due", "version", "last report", "labels", "flags")
-    print_table(headings, map(row, listed.nodes), "Nobody has joined yet; start with `ctxcert token create`.")
-    for node in listed.nodes:
-        for reason in dict.fromkeys(job.waiting for job in node.jobs if job.waiting):
-            models = ", ".join(dict.fromkeys(job.model for job in node.jobs if job.waiting == reason))
-            say(f"{node.name}: {models} waits: {reason}")
-        for flag in node.flags:
-            say(f"{node.name}: {flag.code}: {flag.sentence}")
-
-
-def _set_state(name: str, state: str, state_dir: Path, as_json: bool, outcome: str) -> None:
-    from ctxcert.v1.admin_service_pb2 import Node, NodeState, SetNodeStateRequest
-    from ctxcert_cli.connect.admin_client import ask, printed_as_json, say
-
-    request = SetNodeStateRequest(name=name, state=NodeState.Value(f"NODE_STATE_{state}"))
-    if not printed_as_json(ask(state_dir, "SetNodeState", request, Node), as_json):
-        say(f"{name} {outcome}.")
+    run_action("ctxcert_cli.actions.nodes:list_nodes", options)
 
 
 @nodes.command(epilog="Example: ctxcert nodes pause gpu-07")
 @click.argument("name")
 @admin_options
-def pause(name: str, state_dir: Path, as_json: bool) -> None:
+def pause(**options: Any) -> None:
     """Stop a node's run and give it no more. Its checks go on."""
-    _set_state(name, "PAUSED", state_dir, as_json, "is paused")
+    run_action("ctxcert_cli.actions.nodes:pause", options)
 
 
 @nodes.command(epilog="Example: ctxcert nodes resume gpu-07")
 @click.argument("name")
 @admin_options
-def resume(name: str, state_dir: Path, as_json: bool) -> None:
+def resume(**options: Any) -> None:
     """Give a paused node work again. It goes on from the samples that it has taken."""
-    _set_state(name, "ACTIVE", state_dir, as_json, "is active")
+    run_action("ctxcert_cli.actions.nodes:resume", options)
 
 
 @nodes.command(epilog="Example: ctxcert nodes remove gpu-07")
 @click.argument("name")
 @admin_options
-def remove(name: str, state_dir: Path, as_json: bool) -> None:
+def remove(**options: Any) -> None:
     """Cut off a node, admin or reader at once, and revoke its certificates. Its history is kept."""
-    _set_state(name, "REMOVED", state_dir, as_json, "is removed")
+    run_action("ctxcert_cli.actions.nodes:remove", options)

@@ -34,7 +34,7 @@ def convert(folder: Path, out: Path) -> None:
 
 
 def interleave_heads(weight: Tensor, heads: int) -> Tensor:
-    """Hugging Face rotates the two halves of a head; llama.cpp rotates neighbouring rows.
+    """Reorder each head's rows: Hugging Face rotates its two halves, and llama.cpp rotates neighbouring rows.
 
     Without this the model still loads and writes fluent text, but it cannot look anything up.
     """
@@ -43,7 +43,7 @@ def interleave_heads(weight: Tensor, heads: int) -> Tensor:
 
 
 def _read_bfloat16(path: Path) -> Iterator[tuple[str, Tensor]]:
-    """numpy has no bfloat16, which is the upper half of a float32."""
+    """Yield the tensors of a safetensors file as float32. numpy has no bfloat16, which is a float32's upper half."""
     with path.open("rb") as file:
         (header_size,) = struct.unpack("<Q", file.read(8))
         header = json.loads(file.read(header_size))
@@ -54,7 +54,8 @@ def _read_bfloat16(path: Path) -> Iterator[tuple[str, Tensor]]:
             start, end = entry["data_offsets"]
             file.seek(8 + header_size + start)
             halves = np.frombuffer(file.read(end - start), dtype="<u2")
-            yield name, (halves.astype(np.uint32) << 16).view(np.float32).reshape(entry["shape"])
+            values = (halves.astype(np.uint32) << 16).view(np.float32)
+            yield name, values.reshape(entry["shape"])
 
 
 def _add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
@@ -75,11 +76,12 @@ def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]
     vocabulary = tokenizer["model"]["vocab"]
     tokens = sorted(vocabulary, key=vocabulary.get)
     special = {token["content"] for token in tokenizer["added_tokens"] if token["special"]}
+    token_types = [gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens]
     merges = tokenizer["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")  # the default splits code into 5-9% more tokens
     writer.add_token_list(tokens)
-    writer.add_token_types([gguf.TokenType.CONTROL if t in special else gguf.TokenType.NORMAL for t in tokens])
+    writer.add_token_types(token_types)
     writer.add_token_merges([merge if isinstance(merge, str) else " ".join(merge) for merge in merges])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])

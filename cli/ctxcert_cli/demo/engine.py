@@ -9,7 +9,7 @@ import os
 import sys
 
 
-def main() -> None:
+def _parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--alias")
@@ -21,9 +21,13 @@ def main() -> None:
     parser.add_argument("--n-gpu-layers", type=int, default=0)
     parser.add_argument("--no-cache-prompt", action="store_true")
     parser.add_argument("--verbose", action="store_true")
-    options = parser.parse_args()
+    return parser.parse_args()
 
-    import xllamacpp
+
+def main() -> None:
+    options = _parse_flags()
+
+    import xllamacpp  # an optional extra
 
     params = xllamacpp.CommonParams()
     params.model.path = options.model
@@ -35,7 +39,8 @@ def main() -> None:
     params.n_ctx = options.ctx_size
     params.n_parallel = 1
     params.n_gpu_layers = options.n_gpu_layers
-    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = options.threads
+    params.cpuparams.n_threads = options.threads
+    params.cpuparams_batch.n_threads = options.threads
     params.cache_type_k = xllamacpp.ggml_type[f"GGML_TYPE_{options.cache_type_k.upper()}"]
     params.cache_type_v = xllamacpp.ggml_type[f"GGML_TYPE_{options.cache_type_v.upper()}"]
     params.cache_prompt = not options.no_cache_prompt

@@ -18,7 +18,8 @@ def model_path() -> Path:
 
 
 def download() -> Path:
-    from huggingface_hub import snapshot_download
+    """Download the model's files from Hugging Face, and return their folder."""
+    from huggingface_hub import snapshot_download  # an optional extra
 
     try:
         return Path(snapshot_download(REPOSITORY, allow_patterns=_FILES))
@@ -27,17 +28,18 @@ def download() -> Path:
 
 
 def demo_model() -> Path:
+    """Return the model's GGUF file, making it first if it is not in the cache."""
     path = model_path()
     if path.exists():
         return path
-    from ctxcert_cli.demo.convert import convert
+    from ctxcert_cli.demo.convert import convert  # it needs optional extras
 
     partial = path.with_suffix(".partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not path.exists():
+            if not path.exists():  # another process may have made it while we waited for the lock
                 convert(download(), partial)
                 partial.replace(path)
     except OSError as error:

@@ -13,9 +13,14 @@ from ctxcert.v1.control_service_pb2 import CertifyRequest, Progress, Started
 from ctxcert.v1.policy_pb2 import Level
 from ctxcert.v1.run_pb2 import STAGE_CONFIRM, Run
 from ctxcert_aggregator.report.text import printable
+from ctxcert_cli.terminal.durations import SECONDS_BELOW_S, format_duration
+
+_SHOWN_WITH_COUNT = (pb.TURN_KIND_COLD, pb.TURN_KIND_WARM, pb.TURN_KIND_PROBE)
 
 
 class Display:
+    """Shows the progress of one certification, and counts its samples."""
+
     def __init__(self, request: CertifyRequest) -> None:
         self._request = request
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -36,58 +41,73 @@ class Display:
         self._console.print(printable(text))
 
     def show(self, progress: Progress) -> None:
-        left = _time_left(measured(progress, "remaining_s"))
+        time_left = _time_left(measured(progress, "remaining_s"))
         if progress.HasField("started"):
-            self._introduce(progress.started)
+            self._show_start(progress.started)
         elif progress.HasField("run"):
-            self._run = progress.run
-            line = f"{self._place()}: {_plan(self._run)}{left}"
-            self._status.update(Text(line))
-            if not self._console.is_terminal:
-                self.say(line)
+            self._show_run(progress.run, time_left)
         elif progress.HasField("sample"):
-            self.samples_taken += 1
-            self._status.update(Text(f"{self._place()}: {_turn(progress.sample)}{left}"))
-            if progress.sample.HasField("error"):
-                self.say(f"{self._place()}: {progress.sample.error.message}")
+            self._show_sample(progress.sample, time_left)
 
-    def _introduce(self, started: Started) -> None:
-        facts, profile = started.cell.facts, self._request.profile
-        version = text_of(facts, "contenox_version")
+    def _show_start(self, started: Started) -> None:
+        facts = started.cell.facts
+        profile = self._request.profile
+        device = text_of(facts, "accelerator_model") or "unknown hardware"
+        contenox = text_of(facts, "contenox_version")
+        caller = f"through contenox {contenox}" if contenox else "directly"
+        tiers = " ".join(map(format_tokens, profile.tiers))
         self.say(
-            f"Measuring {text_of(facts, 'model_name')} on {text_of(facts, 'backend')}"
-            f" ({text_of(facts, 'accelerator_model') or 'unknown hardware'}),"
-            f" {f'through contenox {version}' if version else 'directly'}: profile {profile.name},"
-            f" level {label(Level, self._request.level)}, tiers {' '.join(map(format_tokens, profile.tiers))}."
+            f"Measuring {text_of(facts, 'model_name')} on {text_of(facts, 'backend')} ({device}), {caller}:"
+            f" profile {profile.name}, level {label(Level, self._request.level)}, tiers {tiers}."
         )
         for note in started.cell.notes:
             self.say(f"Note: {note}")
         if started.stored_samples:
             self.say(f"Going on from {started.stored_samples} stored samples; --fresh measures everything again.")
 
-    def _place(self) -> str:
-        if self._run.short_context:
-            return "Short context"
-        verb = "Confirming" if self._run.stage == STAGE_CONFIRM else "Screening"
-        return f"{verb} {format_tokens(self._run.tier_tokens)}"
+    def _show_run(self, run: Run, time_left: str) -> None:
+        self._run = run
+        line = f"{_title(run)}: {_describe_steps(run)}{time_left}"
+        self._status.update(Text(line))
+        if not self._console.is_terminal:
+            self.say(line)
+
+    def _show_sample(self, sample: pb.Sample, time_left: str) -> None:
+        self.samples_taken += 1
+        self._status.update(Text(f"{_title(self._run)}: {_describe_turn(sample)}{time_left}"))
+        if sample.HasField("error"):
+            self.say(f"{_title(self._run)}: {sample.error.message}")
 
 
-def _plan(run: Run) -> str:
-    repeated = (pb.TURN_KIND_COLD, pb.TURN_KIND_WARM, pb.TURN_KIND_PROBE)
-    return ", ".join(
-        f"{step.count} " * (step.kind in repeated) + label(pb.TurnKind, step.kind).replace("_", " ")
-        for step in run.steps
-    )
+def _title(run: Run) -> str:
+    if run.short_context:
+        return "Short context"
+    verb = "Confirming" if run.stage == STAGE_CONFIRM else "Screening"
+    return f"{verb} {format_tokens(run.tier_tokens)}"
 
 
-def _turn(sample: pb.Sample) -> str:
+def _kind_name(kind: pb.TurnKind.ValueType) -> str:
+    return label(pb.TurnKind, kind).replace("_", " ")
+
+
+def _describe_steps(run: Run) -> str:
+    steps = []
+    for step in run.steps:
+        if step.kind in _SHOWN_WITH_COUNT:
+            steps.append(f"{step.count} {_kind_name(step.kind)}")
+        else:
+            steps.append(_kind_name(step.kind))
+    return ", ".join(steps)
+
+
+def _describe_turn(sample: pb.Sample) -> str:
     ended = "cancelled after" if sample.ending == pb.ENDING_CANCELLED else "took"
-    return f"{label(pb.TurnKind, sample.kind).replace('_', ' ')} turn {ended} {format_ms(sample.turn_ms)}"
+    return f"{_kind_name(sample.kind)} turn {ended} {format_ms(sample.turn_ms)}"
 
 
 def _time_left(seconds: float | None) -> str:
     if seconds is None:
         return ""
-    if seconds < 90:
+    if seconds < SECONDS_BELOW_S:
         return f" (about {max(10, round(seconds, -1)):.0f} s left)"
-    return f" (about {seconds / 60:.0f} min left)" if seconds < 7200 else f" (about {seconds / 3600:.1f} h left)"
+    return f" (about {format_duration(seconds)} left)"

@@ -9,16 +9,25 @@ T = TypeVar("T")
 
 
 async def until_signalled(work: Coroutine[None, None, T]) -> T | signal.Signals:
-    """A second signal changes nothing, so that the clean-up which ends the children is never cut short."""
-    task, received = asyncio.create_task(work), list[signal.Signals]()
+    """Run `work` and return its result, or cancel it on a signal and return that signal.
+
+    A second signal changes nothing, so that the clean-up which ends the child processes is never cut short.
+    """
+    task = asyncio.create_task(work)
+    received: signal.Signals | None = None
 
     def stop(number: signal.Signals) -> None:
-        if not received:
-            received.append(number)
+        nonlocal received
+        if received is None:
+            received = number
             task.cancel()
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup is respected
-            asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    handled = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup is respected
+        handled.append(signal.SIGHUP)
+    for number in handled:
+        asyncio.get_running_loop().add_signal_handler(number, stop, number)
     await asyncio.wait([task])
-    return received[0] if received and task.cancelled() else task.result()
+    if received is not None and task.cancelled():
+        return received
+    return task.result()

@@ -1,12 +1,6 @@
-"""Export and verify, and stores from earlier releases."""
+"""Export and verify, on a store from an earlier release."""
 
-import asyncio
-import base64
-import contextlib
-import json
-import sqlite3
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 import pytest
 
@@ -14,24 +8,21 @@ from ctxcert.errors import ConfigError
 from ctxcert.trust import signing
 from ctxcert.v1 import answer_pb2
 from ctxcert.v1.bundle_pb2 import Dossier
-from ctxcert.v1.certificate_service_pb2 import PickRequest, Query
-from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.admin import bundles
 from ctxcert_aggregator.store import exports, keys, published, upkeep
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.db.core import Refused, Store
-from ctxcert_cli.connect import reader
-from tests.support.command import ctxcert
+from tests.aggregator.admin.stores import RELEASED, write_released_store
 
-RELEASED = Path(__file__).parents[2] / "recordings" / "stores" / "0.1.0.sql"
 THEN = Act(datetime(2026, 12, 26, tzinfo=UTC))
+
+
 SECRET = b"secret"
 
 
 @pytest.fixture
 async def store(tmp_path):
-    with contextlib.closing(sqlite3.connect(tmp_path / "ctxcert.db")) as db:
-        db.executescript(RELEASED.read_text())
+    write_released_store(tmp_path / "ctxcert.db")
     async with Store(tmp_path / "ctxcert.db") as opened:
         await keys.prepare(opened, SECRET, THEN)
         yield opened
@@ -53,16 +44,6 @@ async def test_the_records_of_a_released_store_are_signed_as_they_are_and_still_
         assert bundles.verify(*await exported(store, each.sequence)).record.provisional_context == 1024
 
 
-async def test_on_a_shared_home_pick_offers_no_other_hosts_records(tmp_path, monkeypatch):
-    with contextlib.closing(sqlite3.connect(tmp_path / "ctxcert.db")) as db:
-        db.executescript(RELEASED.read_text())
-
-    for host, models in (("a", ["m", "n"]), ("laptop", [])):
-        monkeypatch.setattr("socket.gethostname", lambda name=host: name)
-        picked = await asyncio.to_thread(reader.pick, tmp_path, PickRequest())
-        assert sorted(each.model for each in (*picked.fitting, *picked.others)) == models
-
-
 async def test_the_signing_key_does_not_open_without_the_authority(store):
     with pytest.raises(ConfigError, match="another fleet"):
         await keys.prepare(store, b"other", THEN)
@@ -77,7 +58,8 @@ async def test_a_record_that_has_ended_says_why(store):
 
 
 async def test_changed_or_swapped_evidence_is_refused(store):
-    (bundle, trusted), (other, _) = await exported(store), await exported(store, 2)
+    bundle, trusted = await exported(store)
+    other, _ = await exported(store, 2)
 
     bundle.dossier.CopyFrom(other.dossier)
     with pytest.raises(signing.Untrusted, match="of another record"):
@@ -104,69 +86,6 @@ async def test_a_record_whose_samples_were_pruned_cannot_be_exported(store):
 
     with pytest.raises(Refused, match="keep_samples_days"):
         await exported(store, 2)
-
-
-def test_on_one_machine_from_certify_to_pick_export_and_verify(certify, scripted, tmp_path):
-    """The first backend dies in mid-ladder, so its record rests on runs that failed."""
-    dying = scripted(models=("first",), on_turn=lambda turn: turn.number == 4 and dying.die())
-    broken_off, whole = certify(dying.url).record, certify(scripted(models=("second",)).url).record
-    state, key_file = ["--state-dir", tmp_path / "state"], tmp_path / "keys.pem"
-    key_file.write_text(ctxcert("certs", "keys", *state).stdout)
-    assert "interruption" in broken_off
-
-    picked = ctxcert("pick", "--context", "1k", "--json", *state)
-    assert (picked.status, picked.record["serving"], "Nothing watches" in picked.stderr) == (1, [], True)
-    states = {each["model"]: each["state"] for each in (*picked.record["fitting"], *picked.record["others"])}
-    assert states["second"] == "STATE_PROVISIONAL"
-    assert states["first"] in ("STATE_INCONCLUSIVE", "STATE_FAILED")
-
-    certify(scripted(models=("third",)).url, "--tiers", 512)
-    assert ctxcert("certs", "export", 1, "--output", tmp_path / "1.json", *state).status == 0
-    assert bundles.verify(bundles.read_bundle(tmp_path / "1.json"), signing.load_keys(key_file))
-    bundle = json.loads(ctxcert("certs", "export", 2, *state).stdout)
-    (file := tmp_path / "2.json").write_text(json.dumps(bundle), encoding="utf-16")
-    verified = ctxcert("certs", "verify", file, "--keys", key_file)
-    assert (verified.status, whole["summary"] in verified.stdout) == (0, True)
-
-    assert "second" in ctxcert("report", file, "--format", "md").stdout
-
-    certify(scripted(models=("second",), build="b2").url)
-    assert "STATUS_STALE" in ctxcert("report", 2, "--format", "json", *state).stdout.upper()
-
-    record = Record.FromString(base64.b64decode(bundle["record"]["payload"]))
-    record.certified_context = 131072
-    bundle["record"]["payload"] = base64.urlsafe_b64encode(record.SerializeToString()).decode()
-    file.write_text(json.dumps(bundle))
-    refused = ctxcert("certs", "verify", file, "--keys", key_file)
-    assert (refused.status, refused.stdout, "changed after signing" in refused.stderr) == (1, "", True)
-
-
-def test_on_one_machine_a_fault_under_one_profile_ends_the_records_of_the_others(certify, scripted, tmp_path):
-    backend = scripted()
-    assert certify(backend.url, "--profile", "test").status == 0
-    (tmp_path / "other.toml").write_text((tmp_path / "policy.toml").read_text().replace(".test]", ".other]"))
-    backend.script.cuts_to = 600
-
-    assert certify(backend.url, "--fresh", "--policy", tmp_path / "other.toml").tier()["failed_gates"] == ["clamp"]
-
-    [first] = reader.pick(tmp_path / "state", PickRequest(query=Query(latency_tier="test"))).others
-    assert (first.state, "clamp" in first.reason) == (answer_pb2.STATE_STALE, True)
-
-
-def test_neither_export_nor_certify_writes_to_a_store_that_it_should_not(certify, scripted, tmp_path):
-    (state := tmp_path / "state").mkdir()
-    with contextlib.closing(sqlite3.connect(state / "ctxcert.db")) as db:
-        db.executescript(RELEASED.read_text())  # a fleet's, without its authority
-
-    assert "belongs to a fleet" in certify(scripted().url).stderr
-    export = ctxcert("certs", "export", 1, "--output", state / "ctxcert.db", "--state-dir", state)
-    assert (export.status, "the name of a store" in export.stderr) == (2, True)
-
-
-def test_an_argument_that_is_not_text_is_named(tmp_path):
-    refused = ctxcert("pick", "--model", "\udcff", "--state-dir", tmp_path)
-
-    assert (refused.status, "not valid UTF-8" in refused.stderr) == (2, True)
 
 
 @pytest.mark.parametrize("text", ["", "[]", "{}", '{"record": 3}', "null"])

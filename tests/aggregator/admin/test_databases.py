@@ -1,8 +1,6 @@
 """Setting up on PostgreSQL, and moving there."""
 
-import contextlib
 import io
-import sqlite3
 from datetime import UTC, datetime
 
 import pytest
@@ -17,7 +15,7 @@ from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.db.core import Store, StoreFailed
 from ctxcert_aggregator.store.db.schema import TABLES
 from ctxcert_aggregator.store.db.sqlite import open_database
-from tests.aggregator.admin.test_bundles import RELEASED
+from tests.aggregator.admin.stores import write_released_store
 from tests.support.command import ctxcert
 from tests.support.fleet_in_process import Aggregator, cell, samples_for
 from tests.support.fleet_processes import free_ports, rows
@@ -69,8 +67,7 @@ async def test_a_fleet_moves_to_postgresql_whole_and_goes_on_in_mid_run(folder, 
 
 
 def test_a_released_store_moves_in_pages_but_never_over_another_fleet(tmp_path, postgres, monkeypatch):
-    with contextlib.closing(sqlite3.connect(tmp_path / "db")) as db:
-        db.executescript(RELEASED.read_text())
+    write_released_store(tmp_path / "db")
     monkeypatch.setattr(copying, "_ROWS_AT_ONCE", 3)
 
     copying.copy_store(tmp_path / "db", url := postgres.new_database())
@@ -83,8 +80,7 @@ def test_a_released_store_moves_in_pages_but_never_over_another_fleet(tmp_path, 
 
 
 async def test_a_copy_that_reads_back_differently_leaves_the_database_empty(tmp_path, postgres):
-    with contextlib.closing(sqlite3.connect(tmp_path / "db")) as db:
-        db.executescript(RELEASED.read_text())
+    write_released_store(tmp_path / "db")
     async with Store(url := postgres.new_database()):
         rows(url, "CREATE RULE lossy AS ON INSERT TO audit DO INSTEAD NOTHING")
 

@@ -1,0 +1,1 @@
+"""`ctxcert agent`: joining a fleet, and serving it."""

@@ -1,0 +1,1 @@
+"""`ctxcert aggregator`: setting one up, running it, and backing it up."""

@@ -1,0 +1,71 @@
+"""`ctxcert aggregator init`, `backup` and `move-store`, which work on the aggregator's files."""
+
+import asyncio
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+
+from ctxcert.errors import ConfigError
+from ctxcert.text.toml import load_toml
+from ctxcert_aggregator.admin import state_dir as admin
+from ctxcert_aggregator.admin.file_names import MOVED_FILE
+from ctxcert_aggregator.config.file import AggregatorConfig, dialled_address
+from ctxcert_cli.connect.owner import become_owner, user_name
+from ctxcert_cli.connect.state_dirs import resolve
+from ctxcert_cli.terminal.output import write_config
+
+
+def init(address: str | None, from_backup: BinaryIO | None, config: Path, state_dir: Path) -> None:
+    settings = _prepare_config(config, address)
+    act = admin.act_of(user_name())
+    become_owner(state_dir)
+    if from_backup:
+        asyncio.run(admin.restore(state_dir, from_backup, act, settings.database))
+        click.echo("Restored. Every certificate is stale until it is measured again, and every token is void.")
+        click.echo("Nodes that joined after the backup must join again. Remove again any that you removed after it.")
+        click.echo("The signing keys are those of the backup. Repeat any later `certs rotate-key --compromised` now.")
+    elif admin.is_initialised(state_dir):
+        click.echo(f"{state_dir} holds an aggregator already; nothing was changed.")
+    else:
+        asyncio.run(admin.initialise(state_dir, act, settings.database))
+        ports = " and ".join(map(str, settings.ports))
+        click.echo(f"Initialised {state_dir}. Agents need to reach TCP ports {ports}.")
+        click.echo("Next: start `ctxcert aggregator run`, then `ctxcert token create`.")
+
+
+def _prepare_config(config: Path, address: str | None) -> AggregatorConfig:
+    """Load the config file, writing it first if there is none. It must agree with the address, if one was given."""
+    if address:
+        try:
+            address = dialled_address(address)
+        except ValueError as error:
+            raise ConfigError(f"--address: {error}") from None
+    if not os.path.lexists(config):
+        if not address:
+            raise ConfigError(f"{config} does not exist yet", "pass --address with the name that agents will dial")
+        write_config(config, f'# The other keys are in docs/fleet.md.\naddress = "{address}"\n')
+    settings = load_toml(config, AggregatorConfig)
+    if address and address != settings.address:
+        raise ConfigError(f"{config} has the address {settings.address}", "change it there, or leave --address out")
+    return settings
+
+
+def backup(file: Path, config: Path, state_dir: Path) -> None:
+    database = None
+    if not resolve(state_dir).has_store and os.path.lexists(config):
+        database = load_toml(config, AggregatorConfig).database
+    admin.back_up(state_dir, file, admin.act_of(user_name()), database)
+    click.echo(f"Wrote {file}. It holds the authority's key, so keep it as you would a password.")
+
+
+def move_store(config: Path, state_dir: Path) -> None:
+    database = load_toml(config, AggregatorConfig).database
+    if not database:
+        raise ConfigError(f"{config} has no `database`", "set it to the URL of an empty PostgreSQL database")
+    act = admin.act_of(user_name())
+    become_owner(state_dir)
+    counts = admin.move_store(state_dir, database, act)
+    click.echo(f"Moved {counts['records']} records, {counts['samples']} samples and {counts['nodes']} nodes.")
+    click.echo(f"Every row was read back and compared. The old store is kept as {state_dir / MOVED_FILE}.")

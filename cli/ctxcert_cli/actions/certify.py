@@ -1,0 +1,99 @@
+"""`ctxcert certify`: running it, printing the record, and the exit status."""
+
+import asyncio
+import contextlib
+import gc
+import shlex
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ctxcert.answers.lifecycle import claim_of
+from ctxcert.errors import CannotMeasure, ConfigError
+from ctxcert.system.service import configure_logs
+from ctxcert.v1.control_service_pb2 import CertifyRequest
+from ctxcert.v1.record_pb2 import VERDICT_FAIL, VERDICT_PASS, Record
+from ctxcert_agent.cells.discovery import find_backend
+from ctxcert_agent.target import Target
+from ctxcert_aggregator.report.text import printable
+from ctxcert_cli.certify import local
+from ctxcert_cli.certify.request import Options, request_for, target_for
+from ctxcert_cli.demo.setup import demo_target
+from ctxcert_cli.terminal import output
+from ctxcert_cli.terminal.printing import print_json
+from ctxcert_cli.terminal.progress import Display
+from ctxcert_cli.terminal.record import print_record
+from ctxcert_cli.terminal.signals import until_signalled
+
+
+def certify(**options: Any) -> None:
+    gc.freeze()  # the imported objects are never garbage, so later collections need not scan them
+    configure_logs("error")
+    sys.exit(_certify_and_print(Options(**options)))
+
+
+def _certify_and_print(options: Options) -> int:
+    """Measure, print the record, and return the exit status."""
+    request = request_for(options)
+    target = target_for(options)
+    if options.report:  # refuse a bad name now, not after an hour of measuring
+        output.format_of(options.report)
+        output.check_writable(options.report)
+    with Display(request) as display:
+        result = asyncio.run(until_signalled(_measure(options, target, request, display)))
+    if isinstance(result, signal.Signals):
+        click.echo(f"Stopped. The {display.samples_taken} samples taken are kept in {options.state_dir}.", err=True)
+        return 128 + result
+    report_error = None
+    if options.report:
+        report_error = _try_to_write_report(result, options.report, options.state_dir)
+    if options.as_json:
+        print_json(result)
+        click.echo(printable(result.summary), err=True)
+    else:
+        print_record(result)
+    status = exit_status(result, options.require or 1)
+    if report_error:
+        click.echo(printable(f"ctxcert: {report_error}"), err=True)
+        return status or ConfigError.exit_status
+    return status
+
+
+async def _measure(options: Options, target: Target, request: CertifyRequest, display: Display) -> Record:
+    async with contextlib.AsyncExitStack() as stack:
+        if options.demo:
+            target = await stack.enter_async_context(demo_target(target, request.profile, display.say))
+        elif not target.url:
+            target = await find_backend(target)
+            display.say(f"Found {target.backend} at {target.url}.")
+        return await local.certify(target, request, options.state_dir, display.show)
+
+
+def _try_to_write_report(record: Record, path: Path, state_dir: Path) -> str | None:
+    """Write the report, or return what went wrong. No failure here may keep the record from being printed."""
+    try:
+        from ctxcert_cli.certify.report import write_report  # it loads jinja2, which only --report needs
+
+        write_report(record, path)
+    except Exception as error:
+        cause = str(error) if isinstance(error, ConfigError) else repr(error)
+        command = f"ctxcert report local:{record.sequence} --state-dir {shlex.quote(str(state_dir))} --output FILE"
+        return f"{cause}. The record is kept; `{command}` writes it up."
+    return None
+
+
+def exit_status(record: Record, required_tokens: int) -> int:
+    """Return 0 if the record gives the required context, 1 if a failed tier rules that out, and otherwise 3."""
+    if claim_of(record) >= required_tokens:
+        return 0
+    passed_tokens = 0
+    for tier in record.tiers:
+        if tier.verdict == VERDICT_FAIL and passed_tokens < required_tokens:
+            return 1
+        if tier.verdict != VERDICT_PASS:
+            break
+        passed_tokens = tier.tokens
+    return CannotMeasure.exit_status

@@ -1,0 +1,1 @@
+"""`ctxcert certs`."""

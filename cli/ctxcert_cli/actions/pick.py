@@ -1,0 +1,157 @@
+"""`ctxcert pick`."""
+
+import os
+import sys
+from pathlib import Path
+from socket import gethostname
+
+import click
+
+from ctxcert.answers.choose import voided
+from ctxcert.errors import ConfigError
+from ctxcert.facts import text_of
+from ctxcert.reader.advice import Advice, Expected
+from ctxcert.reader.client import Choice, choice_of
+from ctxcert.text.units import format_ms, format_tokens
+from ctxcert.trust import signing
+from ctxcert.v1.answer_pb2 import STATE_EXPIRED, STATE_UNTRUSTED, Answer
+from ctxcert.v1.certificate_service_pb2 import PickRequest, PickResponse, Query
+from ctxcert_aggregator.admin.signed_answers import from_signed_record
+from ctxcert_cli.connect.reader import open_reader
+from ctxcert_cli.connect.state_dirs import Kind, StateDir, default_reader_dir, resolve
+from ctxcert_cli.terminal.printing import print_json, print_table, say
+from ctxcert_cli.terminal.window_settings import settings_for
+
+# The values of `Advice.state` that the client's own checks can give, whatever the server said.
+_REJECTED_STATES = {"untrusted": STATE_UNTRUSTED, "expired": STATE_EXPIRED}
+
+
+def pick(
+    needed: int | None,
+    profile: str,
+    model: str,
+    backend: str,
+    node: str,
+    settings: bool,
+    socket: Path | None,
+    state_dir: Path | None,
+    keys: Path | None,
+    as_json: bool,
+) -> None:
+    if socket and state_dir:
+        raise ConfigError("--socket and --state-dir conflict")
+    if settings and as_json:
+        raise ConfigError("--settings and --json conflict")
+    if socket and not os.path.lexists(socket):
+        raise ConfigError(f"there is no socket {socket}", "is the agent running?")
+    source = resolve(socket or state_dir or default_reader_dir(with_agents=not node))
+    if not node and Kind.AGENT not in source.kinds:
+        node = gethostname()  # also for `certify`'s store, since several hosts may share a home directory
+    query = Query(node=node, model=model, backend=backend, latency_tier=profile)
+    choice = _verified_choice(source, PickRequest(query=query, min_context=needed or 0), keys)
+    if as_json:
+        print_json(_verified_response(choice))
+    elif settings:
+        _print_settings(choice, needed)
+    else:
+        _print_choice(choice, needed, node)
+    if Kind.LOCAL_STORE in source.kinds:
+        click.echo("These are from `ctxcert certify`. Nothing watches them, so run it again after a change.", err=True)
+    sys.exit(0 if choice.serving else 1)
+
+
+def _verified_choice(source: StateDir, request: PickRequest, keys: Path | None) -> Choice:
+    """Ask for the models, and check each signature against the key file, or else the source's own keys."""
+    with open_reader(source) as reader:
+        response = reader.pick(request)
+        trusted = signing.load_keys(keys) if keys else signing.public_keys(reader.signing_keys())
+    return choice_of(response, request, trusted, {})
+
+
+def _verified_response(choice: Choice) -> PickResponse:
+    return PickResponse(
+        serving=map(_verified_answer, choice.serving),
+        fitting=map(_verified_answer, choice.fitting),
+        others=map(_verified_answer, choice.others),
+    )
+
+
+def _verified_answer(advice: Advice) -> Answer:
+    """Return the server's answer as the client's checks left it, so that every figure is a signed one."""
+    answer = advice.answer
+    assert answer is not None  # every entry of a choice comes from one
+    if advice.record:
+        answer = from_signed_record(advice.record, answer)
+    elif advice.state in _REJECTED_STATES:
+        answer = voided(answer, _REJECTED_STATES[advice.state], advice.reason)
+    answer.certified_context = advice.tokens
+    return answer
+
+
+def _print_settings(choice: Choice, needed: int | None) -> None:
+    record = choice.serving[0].record if choice.serving else None
+    if record:
+        click.echo(settings_for(record))
+    else:
+        click.echo(f"No model is certified{_for_at_least(needed)}; without --settings, this says why.", err=True)
+
+
+def _print_choice(choice: Choice, needed: int | None, node: str) -> None:
+    everything = [*choice.serving, *choice.fitting, *choice.others]
+    first = everything[0].answer if everything else None
+    if first is None:
+        say(f"No such model is known on {node}." if node else "No such model is known.")
+        return
+    scope = f"{_for_at_least(needed)} on {first.node} ({first.latency_tier})"
+    if choice.serving:
+        say(f"Certified{scope}. Times are p95 of first output / turn, with the window full:")
+        print_table(("model", "backend", "certified", "warm", "cold", "expires"), map(_serving_row, choice.serving))
+    else:
+        say(f"No model is certified{scope}.")
+    for title, group in (("Fits, but is not certified for that:", choice.fitting), ("Others:", choice.others)):
+        if group:
+            click.echo(f"\n{title}")
+            print_table(("model", "backend", "fits", "certified", "state", "why"), map(_other_row, group))
+
+
+def _for_at_least(needed: int | None) -> str:
+    return f" for at least {format_tokens(needed)}" if needed else ""
+
+
+def _serving_row(advice: Advice) -> tuple[str, ...]:
+    return (
+        advice.model,
+        _backend(advice),
+        format_tokens(advice.tokens),
+        _times(advice.warm),
+        _times(advice.cold),
+        f"{advice.record.expires_at.ToDatetime():%Y-%m-%d}" if advice.record else "",
+    )
+
+
+def _other_row(advice: Advice) -> tuple[str, ...]:
+    fits = advice.answer.fits_context if advice.answer and advice.state != "untrusted" else 0
+    return (
+        advice.model,
+        _backend(advice),
+        format_tokens(fits) if fits else "",
+        format_tokens(advice.tokens) if advice.tokens else "",
+        advice.state,
+        advice.reason,
+    )
+
+
+def _backend(advice: Advice) -> str:
+    if advice.answer is None:
+        return ""
+    return text_of(advice.answer.facts, "backend") or ""
+
+
+def _times(expected: Expected | None) -> str:
+    if expected is None:
+        return "- / -"
+    return f"{_time(expected.first_output_ms)} / {_time(expected.turn_ms)}"
+
+
+def _time(ms: float | None) -> str:
+    return "-" if ms is None else format_ms(ms)

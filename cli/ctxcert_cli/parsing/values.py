@@ -1,0 +1,50 @@
+"""The types of value that options and arguments take."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ctxcert.text.units import parse_tokens
+
+_TOKEN_LIMIT = 2**31
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def _parse_tier(text: str) -> int:
+    tokens = parse_tokens(text)
+    if tokens >= _TOKEN_LIMIT:
+        raise ValueError(f"{text} is too large for a context")
+    return tokens
+
+
+def _parse_tiers(text: str) -> list[int]:
+    return [_parse_tier(word) for word in text.strip(", ").split(",")]
+
+
+def _parse_duration(text: str) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])", text.strip().lower(), re.ASCII)
+    if not match:
+        raise ValueError(f"{text!r} is not a duration; write it as 90s, 30m, 12h or 7d")
+    amount, unit = match.groups()
+    return float(amount) * _SECONDS[unit]
+
+
+def _named_type(name: str, parse: Callable[[str], Any]) -> Any:
+    """Return a click type that parses with a function, and that help calls `name`."""
+    value_type = click.types.FuncParamType(parse)
+    value_type.name = name
+    return value_type
+
+
+TOKENS = _named_type("tier", _parse_tier)
+TOKEN_LIST = _named_type("tiers", _parse_tiers)
+DURATION = _named_type("duration", _parse_duration)
+NUMBER = click.IntRange(1, 2**32 - 1)
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+# These need not exist or be readable. The command says what is wrong with them, and how to fix it.
+ANY_FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
+ANY_FOLDER = click.Path(file_okay=False, readable=False, path_type=Path)
+RECORD = click.Path(allow_dash=True, readable=False)  # a path, so that the shell completes file names
