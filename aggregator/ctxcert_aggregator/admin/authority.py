@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from ctxcert.errors import ConfigError
-from ctxcert.rpc.network import SERVER_NAME
+from ctxcert.rpc.constants import SERVER_NAME
 from ctxcert.system.state import write_durably
 from ctxcert.trust.identity import key_pem, new_key, pin_of, read_key
 from ctxcert_aggregator.admin.file_names import AUTHORITY_FILE

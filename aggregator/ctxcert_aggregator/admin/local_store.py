@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from ctxcert.answers import choose
+from ctxcert.answers.states import as_of
 from ctxcert.v1.bundle_pb2 import Bundle
 from ctxcert.v1.certificate_pb2 import Certificate
 from ctxcert.v1.certificate_service_pb2 import PickRequest, PickResponse
@@ -46,7 +47,7 @@ class LocalStore:
         """Rank the last record of each model, as a service would. Only the node in the request counts."""
         answers = self._run(published.last_certified(self._store))
         now = datetime.now(UTC)
-        of_node = [choose.as_of(answer, now) for answer in answers if answer.node == request.query.node]
+        of_node = [as_of(answer, now) for answer in answers if answer.node == request.query.node]
         return choose.rank(of_node, request)
 
 

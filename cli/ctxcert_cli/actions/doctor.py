@@ -53,7 +53,7 @@ def _check_membership(state_dir: Path, settings: Settings | None) -> list[CheckR
     except ExpectedError as error:
         return [problem("tls", error.problem, _as_sentence(error.fix))]
     results = []
-    if blocked_reason := Spool(state_dir).hindrance():
+    if blocked_reason := Spool(state_dir).blocked_reason():
         results.append(problem("spool", blocked_reason, "Free some space."))
     return results + asyncio.run(check_link(identity))
 

@@ -7,7 +7,7 @@ from socket import gethostname
 
 import click
 
-from ctxcert.answers.choose import voided
+from ctxcert.answers.states import voided
 from ctxcert.errors import ConfigError
 from ctxcert.facts import text_of
 from ctxcert.reader.advice import Advice, Expected

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from ctxcert.errors import ExpectedError
 from ctxcert.facts import FACTS, text_of
-from ctxcert.rpc.network import OUTAGES
+from ctxcert.rpc.problems import OUTAGES
 from ctxcert.v1.agent_service_pb2 import BackendReport, CellReport
 from ctxcert.v1.cell_pb2 import RESULT_CLASS_CONTENOX_PRODUCT_PATH
 from ctxcert_agent.callers.generations import read_version
-from ctxcert_agent.cells.poller import Watch
+from ctxcert_agent.cells.poller import BackendPoller
 from ctxcert_agent.config import Settings
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.hardware.inventory import describe_host
@@ -37,7 +37,7 @@ async def check_cells(settings: Settings, config: Path) -> list[CheckResult]:
         return [problem("backend", "None is named.", f"Add a [[backends]] table with a url to {config}.")]
     programs = dict.fromkeys(source.target.contenox for source in settings.sources if source.target.contenox)
     results = [await _check_contenox(program, config) for program in programs]
-    pollers = [Watch(source, settings) for source in settings.sources]
+    pollers = [BackendPoller(source, settings) for source in settings.sources]
     await asyncio.gather(*(poller.check() for poller in pollers))
     for poller in pollers:
         if poller.report:

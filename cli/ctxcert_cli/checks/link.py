@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import grpc
 
-from ctxcert.rpc.network import CLOCK_TOLERANCE_S
+from ctxcert.rpc.constants import CLOCK_TOLERANCE_S
 from ctxcert.text.times import format_moment
 from ctxcert.trust.identity import CALL_LIMIT_S, Identity
 from ctxcert.v1.identity_service_pb2 import WhoAmIRequest

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from ctxcert.rpc.network import USER_KEY
+from ctxcert.rpc.constants import USER_KEY
 from ctxcert.v1.admin_service_pb2_grpc import AdminServiceStub
 from ctxcert_cli.connect import connection
 from ctxcert_cli.connect.owner import user_name
