@@ -69,10 +69,14 @@ def test_every_commands_help_has_an_example_that_parses(name):
 
     assert any(example.startswith(name) for example in examples)
     for example in examples:
-        command, words = main.cli, shlex.split(example, comments=True)[1:]
+        command = main.cli
+        words = shlex.split(example, comments=True)[1:]
         while isinstance(command, click.Group):
             command = command.commands[words.pop(0)]
-        assert command.make_parser(click.Context(command)).parse_args(words)[1] == []
+        # A command keeps the help flags of its first context, so this one needs the root's settings.
+        context = click.Context(command, **main.cli.context_settings)
+        _options, left_over, _order = command.make_parser(context).parse_args(words)
+        assert left_over == []
 
 
 def test_an_error_that_quotes_another_program_stays_text(capsys, monkeypatch):

@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from ctxcert.errors import ConfigError
-from ctxcert_cli.commands.fit import fit
+from ctxcert_cli.main import cli
 from tests.support.models import LLAMA, metadata, write_gguf
 
 
@@ -14,7 +14,7 @@ def model(tmp_path):
 
 
 def run(*arguments):
-    return CliRunner().invoke(fit, list(map(str, arguments)), catch_exceptions=False).output
+    return CliRunner().invoke(cli, ["fit", *map(str, arguments)], catch_exceptions=False).output
 
 
 def fits(*arguments):
