@@ -23,7 +23,7 @@ from ctxcert_agent.callers.raw import Raw
 from ctxcert_agent.callers.registry import Callers
 from ctxcert_agent.target import Target
 from ctxcert_agent.wire.reply import Message, OnOutput, Output, Reply
-from ctxcert_agent.worker import __main__ as worker
+from ctxcert_agent.worker import measure
 from ctxcert_agent.worker.assignment import Assignment
 from tests.support.simulator import known_cell
 
@@ -60,37 +60,56 @@ class Accelerator:
         return cell
 
     async def count(self, messages: Sequence[Message]) -> int:
+        """Return the prompt's size. As modeld, that takes a turn."""
         if self.as_modeld:
             await self.raw_turn(messages, 1, lambda _: None)
         return _tokens(_render(messages))
 
     async def raw_turn(self, messages: Sequence[Message], output_tokens: int, on_output: OnOutput) -> Reply:
-        reply, prompt = Reply(self.now_s), _render(messages)
+        """Take one turn, which lasts as long as the machine's curves say."""
+        reply = Reply(self.now_s)
+        prompt = _render(messages)
+        prompt_tokens = _tokens(prompt)
         reusable = _render(messages[:1]) if self.as_modeld else prompt
-        size, reused = _tokens(prompt), _tokens(reusable[: _shared(self._cached, reusable)])
-        self._cached = ""  # should the turn be cancelled
-        for start in range(min(reused, size - 1), size, _BATCH_TOKENS):
-            await self._work(self.machine.prefill.ms(start, min(start + _BATCH_TOKENS, size)))
-        self._cached, prefill_ms = prompt, (self.now_s - reply.sent_at) * 1000
+        reused_tokens = _tokens(reusable[: _common_prefix_length(self._cached, reusable)])
+
+        self._cached = ""  # in case the turn is cancelled
+        await self._prefill(min(reused_tokens, prompt_tokens - 1), prompt_tokens)
+        self._cached = prompt
+        prefill_ms = (self.now_s - reply.sent_at) * 1000
+
         words = self._answer(messages, output_tokens)[:output_tokens]
         cuts = [0, *range(1, len(words), _PIECE_TOKENS), len(words)]
         for start, end in itertools.pairwise(cuts):
-            await self._work(self.machine.decode.ms(size + start, size + end))
-            reply.outputs.append(Output(self.now_s, "".join(words[start:end])))
-            on_output(reply.outputs[-1])
+            await self._work(self.machine.decode.ms(prompt_tokens + start, prompt_tokens + end))
+            output = Output(self.now_s, "".join(words[start:end]))
+            reply.outputs.append(output)
+            on_output(output)
         self._cached += "".join(words)
-        reply.report(prompt_tokens=size, reused_tokens=reused, completion_tokens=len(words), prefill_ms=prefill_ms)
+
+        reply.report(
+            prompt_tokens=prompt_tokens,
+            reused_tokens=reused_tokens,
+            completion_tokens=len(words),
+            prefill_ms=prefill_ms,
+        )
         reply.figures.ending = pb.ENDING_LENGTH if len(words) == output_tokens else pb.ENDING_STOP
         return reply
 
+    async def _prefill(self, from_token: int, to_token: int) -> None:
+        for start in range(from_token, to_token, _BATCH_TOKENS):
+            end = min(start + _BATCH_TOKENS, to_token)
+            await self._work(self.machine.prefill.ms(start, end))
+
     def _answer(self, messages: Sequence[Message], output_tokens: int) -> list[str]:
+        """Return the tokens of the answer: a planted value, a long explanation, or two words."""
         question = messages[-1]["content"]
-        if not (asked := re.search(r"value of (\w+)\?", question)):
-            return [" word"] * (output_tokens if "Explain every" in question else 2)
-        value = asked[1]
-        while not value.isdigit():
-            value = messages[0]["content"].partition(f"\n{value} = ")[2].partition("\n")[0] or "0"
-        return [*(value if self.rng.random() < self.recall else "0000"), "."]
+        if asked := re.search(r"value of (\w+)\?", question):
+            value = _look_up(asked[1], messages[0]["content"])
+            digits = value if self.rng.random() < self.recall else "0000"
+            return [*digits, "."]
+        word_count = output_tokens if "Explain every" in question else 2
+        return [" word"] * word_count
 
     async def _work(self, ms: float) -> None:
         self.busy_s += ms / 1000
@@ -105,31 +124,54 @@ class Accelerator:
     async def observe(self) -> pb.Sample:
         return pb.Sample()
 
-    async def begin(self, *_: object) -> None:
+    async def begin(self, tier_tokens: int) -> None:
         pass
 
-    release = settle = begin
+    async def release(self) -> None:
+        pass
+
+    async def settle(self, reply: Reply) -> None:
+        pass
+
+
+def _look_up(name: str, code: str) -> str:
+    """Return the number that a constant stands for in the code, through any aliases, or "0"."""
+    value = name
+    while not value.isdigit():
+        _, _, after_definition = code.partition(f"\n{value} = ")
+        definition, _, _ = after_definition.partition("\n")
+        value = definition or "0"
+    return value
 
 
 def _render(messages: Sequence[Message]) -> str:
-    return "".join(f"{message['role']}: \n{message['content']}\n\n" for message in messages) + (
-        "assistant: \n" if messages[-1]["role"] == "user" else ""
-    )
+    """Return the prompt that the simulated chat template makes of the messages."""
+    prompt = "".join(f"{message['role']}: \n{message['content']}\n\n" for message in messages)
+    if messages[-1]["role"] == "user":
+        prompt += "assistant: \n"
+    return prompt
 
 
 def _tokens(text: str) -> int:
     return sum(map(text.count, _TOKEN_MARKS))
 
 
-def _shared(one: str, other: str) -> int:
-    low, high = 0, min(len(one), len(other))
+def _common_prefix_length(one: str, other: str) -> int:
+    """Return how many characters two texts share at their start. It halves the range, since prompts are long."""
+    low = 0
+    high = min(len(one), len(other))
     while low < high:
         middle = (low + high + 1) // 2
-        low, high = (middle, high) if one.startswith(other[low:middle], low) else (low, middle - 1)
+        if one.startswith(other[low:middle], low):
+            low = middle
+        else:
+            high = middle - 1
     return low
 
 
 class _SkipWaits(selectors.SelectSelector):
+    """Makes an event loop move the simulated clock forward, where it would wait."""
+
     def __init__(self, accelerator: Accelerator) -> None:
         super().__init__()
         self._accelerator = accelerator
@@ -140,13 +182,25 @@ class _SkipWaits(selectors.SelectSelector):
 
 
 class Worker:
+    """Carries out runs on a simulated accelerator, in this process."""
+
     def __init__(self, accelerator: Accelerator, loop: asyncio.AbstractEventLoop, folder: Path) -> None:
-        self._accelerator, self._loop, self._folder = accelerator, loop, folder
+        self._accelerator = accelerator
+        self._loop = loop
+        self._folder = folder
 
     def carry_out(self, run: Run) -> list[pb.Sample]:
+        """Return the samples of one run."""
         samples: list[pb.Sample] = []
-        assignment = Assignment(run, self._accelerator.cell, Target(""), [], self._folder, self._folder)
-        self._loop.run_until_complete(worker.measure(assignment, Chain(None), "", samples.append))
+        assignment = Assignment(
+            run=run,
+            cell=self._accelerator.cell,
+            target=Target(""),
+            pids=[],
+            cache_dir=self._folder,
+            scratch=self._folder,
+        )
+        self._loop.run_until_complete(measure.measure(assignment, Chain(None), "", samples.append))
         for sample in samples:
             sample.run_id = run.id
         return samples
@@ -154,6 +208,8 @@ class Worker:
 
 @contextlib.contextmanager
 def worker_on(accelerator: Accelerator) -> Iterator[Worker]:
+    """Yield a worker whose backend is the accelerator. While it is open, `time.monotonic` gives the simulated time."""
+
     @contextlib.asynccontextmanager
     async def connect(_: Target) -> AsyncIterator[Accelerator]:
         yield accelerator
@@ -166,6 +222,6 @@ def worker_on(accelerator: Accelerator) -> Iterator[Worker]:
         tempfile.TemporaryDirectory() as folder,
         contextlib.closing(asyncio.SelectorEventLoop(_SkipWaits(accelerator))) as loop,
         mock.patch.multiple(time, monotonic=lambda: accelerator.now_s),
-        mock.patch.multiple(worker, connect=connect, callers_for=two_callers),
+        mock.patch.multiple(measure, connect=connect, callers_for=two_callers),
     ):
         yield Worker(accelerator, loop, Path(folder))

@@ -21,6 +21,7 @@ PROMPT_BYTES = {"4k tokens": 14_000, "128k tokens": 450_000}
 
 
 def serve(listener: socket.socket) -> None:
+    """Answer each request, which is a length and that many bytes, with one piece of output after a fixed time."""
     while True:
         connection, _ = listener.accept()
         with connection, connection.makefile("rb") as requests:
@@ -31,6 +32,8 @@ def serve(listener: socket.socket) -> None:
 
 
 def relay(port: int, addresses: "multiprocessing.Queue[str]") -> None:
+    """Run a tap in front of the port, and put its address on the queue."""
+
     async def run() -> None:
         async with Tap(Endpoint("127.0.0.1", port), lambda: HttpDecoder(CompletionStream)) as tap:
             addresses.put(tap.address)
@@ -40,15 +43,23 @@ def relay(port: int, addresses: "multiprocessing.Queue[str]") -> None:
 
 
 def first_output_ms(port: int, size: int) -> float:
-    """On a connection that is already open, as contenox's is after it has listed the models."""
+    """Return the time to first output for a prompt of this many bytes.
+
+    The connection is already open, as contenox's is after it has listed the models.
+    """
     with socket.create_connection(("127.0.0.1", port)) as connection:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        for body in (b"", bytes(size)):
-            request = len(body).to_bytes(4) + body
-            started = time.perf_counter()
-            connection.sendall(request)
-            connection.recv(len(FIRST_OUTPUT))
-        return (time.perf_counter() - started) * 1000
+        exchange_ms(connection, b"")
+        return exchange_ms(connection, bytes(size))
+
+
+def exchange_ms(connection: socket.socket, body: bytes) -> float:
+    """Send one request, and return how long its answer took."""
+    request = len(body).to_bytes(4) + body
+    started = time.perf_counter()
+    connection.sendall(request)
+    connection.recv(len(FIRST_OUTPUT))
+    return (time.perf_counter() - started) * 1000
 
 
 def main() -> None:
@@ -56,14 +67,19 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=100)
     requests = parser.parse_args().requests
     listener = socket.create_server(("127.0.0.1", 0))
-    direct_port = listener.getsockname()[1]
+    _, direct_port = listener.getsockname()
     addresses: multiprocessing.Queue[str] = multiprocessing.Queue()
     multiprocessing.Process(target=serve, args=(listener,), daemon=True).start()
     multiprocessing.Process(target=relay, args=(direct_port, addresses), daemon=True).start()
-    tap_port = int(addresses.get().rpartition(":")[2])
+    _, tap_port = addresses.get().split(":")
     for name, size in PROMPT_BYTES.items():
-        pairs = [(first_output_ms(direct_port, size), first_output_ms(tap_port, size)) for _ in range(requests)]
-        direct, tapped = (statistics.median(times) for times in zip(*pairs, strict=True))
+        direct_ms = []
+        tapped_ms = []
+        for _ in range(requests):
+            direct_ms.append(first_output_ms(direct_port, size))
+            tapped_ms.append(first_output_ms(int(tap_port), size))
+        direct = statistics.median(direct_ms)
+        tapped = statistics.median(tapped_ms)
         print(
             f"{name}: median {direct:.2f} ms direct, {tapped:.2f} ms tapped; "
             f"ratio {tapped / direct:.3f}, added {tapped - direct:.2f} ms"

@@ -4,15 +4,24 @@ import re
 
 from ctxcert.v1.sample_pb2 import Error, ErrorKind
 
-_LONGEST = 500
+_LONGEST_MESSAGE_CHARS = 500
 
 
 class Failure(Exception):
+    """Something outside ctxcert went wrong. `kind` is the class of cause that samples and reports carry."""
+
     def __init__(self, kind: ErrorKind.ValueType, message: str) -> None:
-        # Other programs' words reach terminals and records, so they are made one short, printable line.
-        line = re.sub(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff]+", " ", message).strip()
-        super().__init__(line if len(line) <= _LONGEST else line[:_LONGEST] + "...")
+        super().__init__(_one_short_line(message))
         self.kind = kind
 
     def as_error(self) -> Error:
+        """Return the failure as a proto message."""
         return Error(kind=self.kind, message=str(self))
+
+
+def _one_short_line(message: str) -> str:
+    """Return the message as one short, printable line, since other programs' words reach terminals and records."""
+    line = re.sub(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff]+", " ", message).strip()
+    if len(line) > _LONGEST_MESSAGE_CHARS:
+        return line[:_LONGEST_MESSAGE_CHARS] + "..."
+    return line

@@ -17,9 +17,12 @@ from ctxcert_agent.wire.tap import Tap
 _SETUP_LIMIT_S = 60
 _IS_THINKING = {"agent_message_chunk": False, "agent_thought_chunk": True}
 _CAP_NOTICE = "\u26a0"  # opens contenox's own remark that the output cap was reached
+_METHOD_NOT_FOUND = -32601  # JSON-RPC's code
 
 
 class Acp:
+    """A caller that keeps one contenox process for each stable context, with a session for each conversation."""
+
     kind: ClassVar[pb.Caller.ValueType] = pb.CALLER_ACP
 
     def __init__(self, contenox: Contenox, tap: Tap) -> None:
@@ -30,12 +33,12 @@ class Acp:
         self._session = ""
 
     async def open(self, stable: str, output_tokens: int) -> None:
-        """The chain is read once, so another stable context needs another process."""
+        """Start a new process, since contenox reads the chain with the stable context only once."""
         self._contenox.reset(stable, output_tokens)
         self._child = await self._contenox.start_acp()
         await self._set_up("initialize", {"protocolVersion": 1, "clientCapabilities": {}})
 
-    async def forget(self) -> None:
+    async def new_conversation(self) -> None:
         result = await self._set_up("session/new", {"cwd": str(self._contenox.home), "mcpServers": []})
         self._session = dig(result, "sessionId")
 
@@ -43,7 +46,7 @@ class Acp:
         prompt = {"sessionId": self._session, "prompt": [{"type": "text", "text": text}]}
         await self._call("session/prompt", prompt, on_output)
 
-    def exchanges(self) -> list[Reply]:
+    def take_replies(self) -> list[Reply]:
         return self._tap.take()
 
     async def close(self) -> None:
@@ -53,6 +56,7 @@ class Acp:
         await self._tap.hang_up()
 
     async def _set_up(self, method: str, params: object) -> Any:
+        """Make a call that is no turn, and return its result. Any failure of it is one of set-up."""
         try:
             async with asyncio.timeout(_SETUP_LIMIT_S):
                 return await self._call(method, params, lambda _: None)
@@ -62,20 +66,24 @@ class Acp:
             raise Failure(pb.ERROR_KIND_SETUP, str(failure)) from None
 
     async def _call(self, method: str, params: object, on_output: OnOutput) -> Any:
+        """Make a call and return its result. Output that the session shows until then is reported."""
         assert self._child
         call_id = next(self._ids)
         self._send({"id": call_id, "method": method, "params": params})
         while line := await self._child.stdout.readline():
-            at, message = time.monotonic(), parse(line)
-            if dig(message, "method") is None and dig(message, "id") == call_id:
-                if error := dig(message, "error"):
-                    raise Failure(pb.ERROR_KIND_CALLER, f"contenox said: {dig(error, 'message')}")
-                return dig(message, "result")
-            if dig(message, "method") and dig(message, "id") is not None:
+            at = time.monotonic()
+            message = parse(line)
+            message_id = dig(message, "id")
+            message_method = dig(message, "method")
+            if message_method is None and message_id == call_id:
+                return _result_of(message)
+            if message_method and message_id is not None:
                 # It asks for a permission or a file. A measurement grants nothing.
-                self._send({"id": message["id"], "error": {"code": -32601, "message": "not offered"}})
-            elif dig(message, "params", "sessionId") == self._session and (output := _output(at, message)):
-                on_output(output)
+                self._send({"id": message_id, "error": {"code": _METHOD_NOT_FOUND, "message": "not offered"}})
+            elif dig(message, "params", "sessionId") == self._session:
+                output = _output_in(message, at)
+                if output:
+                    on_output(output)
         raise Failure(pb.ERROR_KIND_CALLER, f"contenox acp exited: {await self._child.last_words()}")
 
     def _send(self, message: dict[str, object]) -> None:
@@ -84,7 +92,14 @@ class Acp:
         self._child.process.stdin.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
 
 
-def _output(at: float, message: Any) -> Output | None:
+def _result_of(response: Any) -> Any:
+    if error := dig(response, "error"):
+        raise Failure(pb.ERROR_KIND_CALLER, f"contenox said: {dig(error, 'message')}")
+    return dig(response, "result")
+
+
+def _output_in(message: Any, at: float) -> Output | None:
+    """Return the model's text in a session update, or None if it holds none."""
     update = dig(message, "params", "update")
     thinking = _IS_THINKING.get(text_at(update, "sessionUpdate") or "")
     text = text_at(update, "content", "text")

@@ -8,58 +8,78 @@ from typing import Any
 from ctxcert.errors import ConfigError
 from ctxcert.facts import digest
 from ctxcert.text.files import read_text
-from ctxcert_agent.wire.loose_json import dig
+from ctxcert_agent.wire.loose_json import dig, list_at
 from ctxcert_agent.workload.token_counter import PAD, TokenCounter
 
 OUR_CHAIN = Path(__file__).with_name("stable-context-chain.json")
 _ANSWERING = "chat_completion"
 # A `tools` task acts by itself, whatever the model says. A measurement must not act.
 _HARMLESS = (_ANSWERING, "route", "execute_tool_calls", "noop", "raise_error")
+_WITHOUT_CONFIG = ("noop", "raise_error")  # these reach no model and no tool
 
 
 class Chain:
+    """A chain that is safe to measure. With no path it is ours. Raises ConfigError for one that is not safe."""
+
     def __init__(self, path: Path | None) -> None:
         self._chain = _read(path or OUR_CHAIN)
         self.digest = digest(json.dumps(self._chain, sort_keys=True))
         if path is None:
-            self._answering(self._chain)[0]["system_instruction"] = ""  # its note to the reader
+            [task] = _answering_tasks(self._chain)
+            task["system_instruction"] = ""  # the file has only a note to its reader there
 
     @property
-    def text(self) -> str:
-        return "\n".join(task.get("system_instruction", "") for task in self._chain["tasks"])
+    def instructions(self) -> str:
+        """Return the system instructions of all tasks. They are the operator's text, and stay on the host."""
+        return "\n".join(_instruction_of(task) for task in self._chain["tasks"])
 
-    async def level(self, ruler: TokenCounter) -> int:
-        """Pad the instructions to one length, so that every route fills the tier. Gives that length."""
-        tasks = self._answering(self._chain)
-        sizes = [await ruler.tokens(_spaced(task.get("system_instruction", ""))) for task in tasks]
-        pad_tokens = await ruler.pad_tokens() if len(set(sizes)) > 1 else 1
-        for task, size in zip(tasks, sizes, strict=True):
-            padding = PAD * int((max(sizes) - size) / pad_tokens)
-            task["system_instruction"] = _spaced(task.get("system_instruction", "")) + padding
-        return max(sizes)
+    async def pad_instructions(self, counter: TokenCounter) -> int:
+        """Pad the answering tasks' instructions to one size, so that every route fills the tier. Return that size."""
+        tasks = _answering_tasks(self._chain)
+        instructions = [_with_blank_line(_instruction_of(task)) for task in tasks]
+        sizes = [await counter.tokens(instruction) for instruction in instructions]
+        largest = max(sizes)
+        pad_tokens = await counter.pad_tokens() if min(sizes) < largest else 1
+        for task, instruction, size in zip(tasks, instructions, sizes, strict=True):
+            pad_lines = int((largest - size) / pad_tokens)
+            task["system_instruction"] = instruction + PAD * pad_lines
+        return largest
 
-    def carrying(self, stable: str, model: str, output_tokens: int) -> dict[str, Any]:
-        """The nonce stays first, then comes the chain's own instruction, then the code."""
+    def with_stable_context(self, stable: str, model: str, output_tokens: int) -> dict[str, Any]:
+        """Return the chain to run: it uses only the measured model, has no tools, and holds the stable context.
+
+        The nonce stays first, then comes the chain's own instruction, then the code.
+        """
         chain = copy.deepcopy(self._chain)
-        nonce, blank, body = stable.partition("\n\n")
         for task in chain["tasks"]:
-            if task["handler"] not in ("noop", "raise_error"):
-                config = task["execute_config"] = task.get("execute_config") or {}
-                for key in ("models", "providers"):
-                    config.pop(key, None)
-                config |= {"model": model, "provider": "{{var:provider}}", "tools": [], "pass_clients_tools": False}
-        for task in self._answering(chain):
-            task["system_instruction"] = nonce + blank + task.get("system_instruction", "") + body
+            if task["handler"] not in _WITHOUT_CONFIG:
+                task["execute_config"] = _confined(task.get("execute_config") or {}, model)
+        nonce_line, blank_line, body = stable.partition("\n\n")
+        for task in _answering_tasks(chain):
+            task["system_instruction"] = nonce_line + blank_line + _instruction_of(task) + body
             task["execute_config"] |= {"temperature": 0, "max_tokens": output_tokens}
         return chain
 
-    @staticmethod
-    def _answering(chain: dict[str, Any]) -> list[dict[str, Any]]:
-        return [task for task in chain["tasks"] if task["handler"] == _ANSWERING]
+
+def _answering_tasks(chain: dict[str, Any]) -> list[dict[str, Any]]:
+    return [task for task in chain["tasks"] if task["handler"] == _ANSWERING]
 
 
-def _spaced(instruction: str) -> str:
-    return instruction.strip() + "\n\n" if instruction.strip() else ""
+def _instruction_of(task: dict[str, Any]) -> str:
+    instruction: str = task.get("system_instruction", "")
+    return instruction
+
+
+def _with_blank_line(instruction: str) -> str:
+    """Return the instruction followed by exactly one blank line, or nothing if it is empty."""
+    instruction = instruction.strip()
+    return f"{instruction}\n\n" if instruction else ""
+
+
+def _confined(config: dict[str, Any], model: str) -> dict[str, Any]:
+    """Return a task's config with this one model, and with no tools."""
+    kept = {key: value for key, value in config.items() if key not in ("models", "providers")}
+    return kept | {"model": model, "provider": "{{var:provider}}", "tools": [], "pass_clients_tools": False}
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -67,19 +87,23 @@ def _read(path: Path) -> dict[str, Any]:
         chain = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise ConfigError(f"{path}, line {error.lineno}: this is not valid JSON: {error.msg}") from None
-    tasks = dig(chain, "tasks")
-    if not isinstance(tasks, list) or not any(dig(task, "handler") == _ANSWERING for task in tasks):
+    tasks = list_at(chain, "tasks")
+    if not any(dig(task, "handler") == _ANSWERING for task in tasks):
         raise ConfigError(f"{path} is not a chain that answers: it has no task with the handler {_ANSWERING}")
     for number, task in enumerate(tasks, 1):
-        if dig(task, "handler") not in _HARMLESS:
-            raise ConfigError(
-                f"{path}: task {number} has the handler {dig(task, 'handler')!r}, which could act on this host; "
-                f"a measured chain may use only {', '.join(_HARMLESS)}"
-            )
-        if not isinstance(task.get("system_instruction", ""), str) or not isinstance(
-            task.get("execute_config") or {}, dict
-        ):
-            raise ConfigError(
-                f"{path}: task {number} needs a text as system_instruction and an object as execute_config"
-            )
+        _check_task(task, f"{path}: task {number}")
     return dict(chain)
+
+
+def _check_task(task: Any, name: str) -> None:
+    """Raise ConfigError if the task could act on this host, or has fields of the wrong type."""
+    handler = dig(task, "handler")
+    if handler not in _HARMLESS:
+        raise ConfigError(
+            f"{name} has the handler {handler!r}, which could act on this host; "
+            f"a measured chain may use only {', '.join(_HARMLESS)}"
+        )
+    instruction = task.get("system_instruction", "")
+    config = task.get("execute_config") or {}
+    if not isinstance(instruction, str) or not isinstance(config, dict):
+        raise ConfigError(f"{name} needs a text as system_instruction and an object as execute_config")

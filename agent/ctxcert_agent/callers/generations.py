@@ -12,10 +12,12 @@ from ctxcert_agent.processes import child
 
 @dataclass(frozen=True)
 class Generation:
+    """The versions of contenox that are driven in one way."""
+
     version: str  # the one that ctxcert was run against
     one_shot: tuple[str, ...]  # the command, up to the prompt
     has_modeld: bool
-    appends: str = ""  # to every system instruction, give or take the platform's name
+    appended_text: str = ""  # what it adds to every system instruction; the platform's name may differ
     streams_default_model: bool = True  # on an OpenAI-compatible backend
     vllm_sends_key: bool = True
 
@@ -24,7 +26,7 @@ V0 = Generation(
     "v0.36.0",
     one_shot=("run", "--timeout", "24h", "--chain", "{chain}", "--input"),
     has_modeld=True,
-    appends="Host: os=linux arch=amd64\n\n",
+    appended_text="Host: os=linux arch=amd64\n\n",
     streams_default_model=False,
     vllm_sends_key=False,
 )
@@ -32,15 +34,26 @@ V1 = Generation("v1.0.0", one_shot=("chat", "--chain", "{chain}", "--"), has_mod
 
 
 def generation_of(version: str, backend: str) -> Generation:
-    """A version that we do not know is tried as the nearest generation. The tap shows whether that worked."""
-    number = re.match(r"v?(\d+)\.", version)
-    generation = V0 if (number[1] == "0" if number else backend == "modeld") else V1
+    """Return the generation to drive this version as. Raises Failure if that cannot use the backend.
+
+    A version that we do not know is tried as the nearest generation. The tap shows whether that worked.
+    """
+    generation = _nearest_generation(version, backend)
     if backend == "modeld" and not generation.has_modeld:
         raise Failure(ERROR_KIND_SETUP, f"contenox {version} cannot use modeld; pass --contenox with a v0.36, or --raw")
     return generation
 
 
+def _nearest_generation(version: str, backend: str) -> Generation:
+    numbered = re.match(r"v?(?P<major>\d+)\.", version)
+    if numbered:
+        return V0 if numbered["major"] == "0" else V1
+    # A build with no number, such as `dev`, is taken for the newest generation that can use the backend.
+    return V0 if backend == "modeld" else V1
+
+
 async def read_version(program: Path) -> str:
+    """Return the version that the program prints. Raises Failure if it is not contenox."""
     with tempfile.TemporaryDirectory(prefix="ctxcert-") as home:
         output = await child.output_of([program, "version"], Path(home), child.environment(Path(home)))
     match = re.search(r"contenox version (\S+)", output)

@@ -11,33 +11,41 @@ from ctxcert_agent.wire.tap import Tap
 
 # v0.36 exits with this when an answer that it did not stream reaches the output cap, as ours are meant to.
 _AT_THE_CAP = "token limit reached"
+_READ_BYTES = 1 << 16
 
 
 class OneShot:
+    """A caller that starts contenox for each turn, and reads the answer from its stdout."""
+
     kind: ClassVar[pb.Caller.ValueType] = pb.CALLER_ONE_SHOT
 
     def __init__(self, contenox: Contenox, tap: Tap) -> None:
         self._contenox = contenox
         self._tap = tap
-        self._chain = ("", 0)
+        self._stable = ""
+        self._output_tokens = 0
 
     async def open(self, stable: str, output_tokens: int) -> None:
-        self._chain = (stable, output_tokens)
+        self._stable = stable
+        self._output_tokens = output_tokens
 
-    async def forget(self) -> None:
-        self._contenox.reset(*self._chain)
+    async def new_conversation(self) -> None:
+        self._contenox.reset(self._stable, self._output_tokens)
 
     async def turn(self, text: str, on_output: OnOutput) -> None:
         child = await self._contenox.start_one_shot(text)
         try:
-            while data := await child.stdout.read(1 << 16):
+            while data := await child.stdout.read(_READ_BYTES):
                 on_output(Output(time.monotonic(), data.decode(errors="replace")))
-            if await child.process.wait() and _AT_THE_CAP not in (words := await child.last_words()):
-                raise Failure(pb.ERROR_KIND_CALLER, f"contenox said: {words}")
+            exit_status = await child.process.wait()
+            if exit_status != 0:
+                complaint = await child.last_words()
+                if _AT_THE_CAP not in complaint:
+                    raise Failure(pb.ERROR_KIND_CALLER, f"contenox said: {complaint}")
         finally:
             await child.stop()
 
-    def exchanges(self) -> list[Reply]:
+    def take_replies(self) -> list[Reply]:
         return self._tap.take()
 
     async def close(self) -> None:

@@ -8,6 +8,8 @@ from ctxcert_agent.wire.reply import Message, OnOutput, Reply, answer_of
 
 
 class Raw:
+    """A caller that keeps the conversation itself, and sends it straight to the backend."""
+
     kind: ClassVar[pb.Caller.ValueType] = pb.CALLER_RAW
 
     def __init__(self, backend: Backend) -> None:
@@ -20,8 +22,8 @@ class Raw:
         self._messages = [Message(role="system", content=stable)]
         self._output_tokens = output_tokens
 
-    async def forget(self) -> None:
-        del self._messages[1:]
+    async def new_conversation(self) -> None:
+        del self._messages[1:]  # all but the system message
 
     async def turn(self, text: str, on_output: OnOutput) -> None:
         self._messages.append(Message(role="user", content=text))
@@ -29,8 +31,9 @@ class Raw:
         self._messages.append(Message(role="assistant", content=answer_of(reply.outputs)))
         self._replies.append(reply)
 
-    def exchanges(self) -> list[Reply]:
-        replies, self._replies = self._replies, []
+    def take_replies(self) -> list[Reply]:
+        replies = self._replies
+        self._replies = []
         return replies
 
     async def close(self) -> None:

@@ -11,13 +11,15 @@ from ctxcert.v1.fact_pb2 import FACT_SOURCE_MODEL_FILE
 from ctxcert.v1.hardware_pb2 import ModelShape
 from ctxcert_agent.cache import unless_unchanged
 from ctxcert_agent.model import gguf, huggingface
-from ctxcert_agent.model.shape import shape_from_gguf_metadata, shape_from_tensors, whole
+from ctxcert_agent.model.shape import as_dimension, shape_from_gguf_metadata, shape_from_tensors
 
-_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+_SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 
 
 @dataclass(frozen=True)
 class ModelFile:
+    """What a model's files say about it."""
+
     facts: Facts
     shape: ModelShape
     files: list[Path]  # the weights, in order; empty for a config that came without them
@@ -28,14 +30,19 @@ def read_model(path: Path) -> ModelFile:
     try:
         if path.is_dir():
             path = _model_in(path)
+        if not path.exists():
+            raise ConfigError(f"{path} does not exist")
         if not path.is_file():  # opening a pipe would wait for ever
-            raise ConfigError(f"{path} is not a regular file" if path.exists() else f"{path} does not exist")
-        return _read_huggingface(path) if path.suffix == ".json" else _read_gguf_once(path)
+            raise ConfigError(f"{path} is not a regular file")
+        if path.suffix == ".json":
+            return _read_huggingface(path)
+        return _read_gguf_once(path)
     except OSError as error:
         raise ConfigError(f"cannot read {error.filename or path}: {error.strerror}") from None
 
 
 def _model_in(folder: Path) -> Path:
+    """Return the file that stands for the one model in a folder: its config.json, or its first GGUF shard."""
     config = folder / "config.json"
     models = {_shard_paths(file)[0] for file in folder.glob("*.gguf") if "mmproj" not in file.name}
     if config.exists() and (not models or any(folder.glob("*.safetensors"))):
@@ -46,42 +53,57 @@ def _model_in(folder: Path) -> Path:
 
 
 def _shard_paths(path: Path) -> list[Path]:
+    """Return all shards of the model that this file belongs to, in order. A whole file is its own only shard."""
     match = _SHARD.fullmatch(path.name)
-    if not match or not int(match[3]):
+    count = int(match["count"]) if match else 0
+    if not match or count == 0:
         return [path]
-    return [path.with_name(f"{match[1]}-{n:05}-of-{match[3]}.gguf") for n in range(1, int(match[3]) + 1)]
+    return [path.with_name(f"{match['stem']}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1)]
 
 
 def _read_gguf(path: Path) -> ModelFile:
     files = _shard_paths(path)
     metadata: dict[str, object] = {}
     tensors: list[gguf.Tensor] = []
-    strings = 0
-    for number, file in enumerate(files):
-        if not file.is_file():
-            raise ConfigError(f"{file} is missing; it is shard {number + 1} of {len(files)}")
-        header = gguf.read_header(file)
-        count, position = header.metadata.get("split.count") or 1, header.metadata.get("split.no", 0)
-        if (position, count) != (number, len(files)):
-            raise ConfigError(
-                f"{file} has split.no {position!r} and split.count {count!r}, which its name does not show; "
-                "shards must keep names such as model-00001-of-00003.gguf"
-            )
-        metadata = metadata or header.metadata
+    string_count = 0
+    for position, file in enumerate(files):
+        header = _read_shard(file, position, len(files))
+        metadata = metadata or header.metadata  # the first shard describes the model
         tensors += header.tensors
-        strings += header.strings + len(header.metadata)
-        if len(tensors) > gguf.MAX_TENSORS or strings > gguf.MAX_STRINGS:
+        string_count += header.string_count + len(header.metadata)
+        if len(tensors) > gguf.MAX_TENSORS or string_count > gguf.MAX_STRINGS:
             raise ConfigError(f"the shards of {path} claim more tensors or strings than any model has")
-    if (expected := metadata.get("split.tensors.count", len(tensors))) != len(tensors):
-        raise ConfigError(f"the shards of {path} hold {len(tensors)} tensors, not the {expected!r} promised")
-    if not isinstance(metadata.get("general.architecture"), str) or not any(t.size_bytes for t in tensors):
-        raise ConfigError(f"{path} is not a model: it names no architecture or holds no weights")
-    if metadata.get("general.type", "model") != "model":
-        raise ConfigError(f"{path} is not a model: its type is {metadata['general.type']!r}")
+    _check_is_whole_model(path, metadata, tensors)
     file_type = metadata.get("general.file_type")
     quantization = gguf.FILE_TYPES.get(file_type) if isinstance(file_type, int) else None
     facts = _facts(metadata, quantization or _main_type(tensors))
     return ModelFile(facts, shape_from_tensors(metadata, tensors), files)
+
+
+def _read_shard(file: Path, position: int, shard_count: int) -> gguf.Header:
+    """Return a shard's header, which has to agree with the position and the count in the file's name."""
+    if not file.is_file():
+        raise ConfigError(f"{file} is missing; it is shard {position + 1} of {shard_count}")
+    header = gguf.read_header(file)
+    stated_position = header.metadata.get("split.no", 0)
+    stated_count = header.metadata.get("split.count") or 1
+    if stated_position != position or stated_count != shard_count:
+        raise ConfigError(
+            f"{file} has split.no {stated_position!r} and split.count {stated_count!r}, which its name does not show; "
+            "shards must keep names such as model-00001-of-00003.gguf"
+        )
+    return header
+
+
+def _check_is_whole_model(path: Path, metadata: dict[str, object], tensors: list[gguf.Tensor]) -> None:
+    promised = metadata.get("split.tensors.count", len(tensors))
+    if promised != len(tensors):
+        raise ConfigError(f"the shards of {path} hold {len(tensors)} tensors, not the {promised!r} promised")
+    has_weights = any(tensor.size_bytes for tensor in tensors)
+    if not isinstance(metadata.get("general.architecture"), str) or not has_weights:
+        raise ConfigError(f"{path} is not a model: it names no architecture or holds no weights")
+    if metadata.get("general.type", "model") != "model":
+        raise ConfigError(f"{path} is not a model: its type is {metadata['general.type']!r}")
 
 
 # An agent looks at every model every minute, and stepping over a vocabulary takes tens of milliseconds.
@@ -92,25 +114,38 @@ def _read_huggingface(path: Path) -> ModelFile:
     config = huggingface.read_config(path)
     metadata = huggingface.as_gguf_metadata(config)
     files = huggingface.weight_files(path.parent)
-    tensors = [tensor for file in files for tensor in huggingface.read_tensors(file)]
+    tensors: list[gguf.Tensor] = []
+    for file in files:
+        tensors += huggingface.read_tensors(file)
     if config.get("tie_word_embeddings") is True:  # a stored copy of a tied matrix is never loaded
         tensors = [tensor for tensor in tensors if not tensor.name.endswith("lm_head.weight")]
     if tensors:
         shape = shape_from_tensors(metadata, tensors)
     else:
         files = sorted(path.parent.glob("pytorch_model*.bin"))
-        total, experts = huggingface.estimate_weights(config) or (None, None)
-        shape = shape_from_gguf_metadata(metadata, sum(file.stat().st_size for file in files) or total)
-        if experts and not files:
-            shape.expert_bytes = experts
-    return ModelFile(_facts(metadata, huggingface.quantization(config) or _main_type(tensors)), shape, files)
+        shape = _shape_without_tensors(config, metadata, files)
+    facts = _facts(metadata, huggingface.quantization(config) or _main_type(tensors))
+    return ModelFile(facts, shape, files)
+
+
+def _shape_without_tensors(config: huggingface.Config, metadata: dict[str, object], files: list[Path]) -> ModelShape:
+    """Return the shape of a model whose tensors cannot be listed. Its size is that of the files, or an estimate."""
+    file_bytes = sum(file.stat().st_size for file in files)
+    estimate = huggingface.estimate_weights(config)
+    if estimate is None:
+        return shape_from_gguf_metadata(metadata, file_bytes)
+    shape = shape_from_gguf_metadata(metadata, file_bytes or estimate.total_bytes)
+    if estimate.expert_bytes and not files:
+        shape.expert_bytes = estimate.expert_bytes
+    return shape
 
 
 def _main_type(tensors: list[gguf.Tensor]) -> str | None:
-    sizes: Counter[str | None] = Counter()
+    """Return the name of the tensor type that holds the most bytes."""
+    bytes_by_type: Counter[str | None] = Counter()
     for tensor in tensors:
-        sizes[tensor.type_name] += tensor.size_bytes
-    return sizes.most_common(1)[0][0] if sizes else None
+        bytes_by_type[tensor.type_name] += tensor.size_bytes
+    return max(bytes_by_type, key=lambda name: bytes_by_type[name], default=None)
 
 
 def _facts(metadata: dict[str, object], quantization: str | None) -> Facts:
@@ -119,10 +154,10 @@ def _facts(metadata: dict[str, object], quantization: str | None) -> Facts:
         FACT_SOURCE_MODEL_FILE,
         model_family=_printable(family),
         quantization=_printable(quantization or ""),
-        trained_tokens=whole(metadata.get(f"{family}.context_length")),
+        trained_tokens=as_dimension(metadata.get(f"{family}.context_length")),
     )
 
 
 def _printable(text: str) -> str:
-    """These names come from a download and end up on terminals."""
+    """Return a name cut short and without control characters: it comes from a download, and reaches terminals."""
     return "".join(filter(str.isprintable, text[:64]))

@@ -5,7 +5,7 @@ import os
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from ctxcert.errors import ConfigError
 
@@ -14,11 +14,15 @@ _MAX_HEADER_BYTES = 256 * 2**20
 MAX_STRINGS = 3_000_000
 _MAX_KEYS = 4096
 MAX_TENSORS = 65_536
+_MAX_NAME_BYTES = 256
+_MAX_DIMENSIONS = 4
 # Longer values are vocabularies and templates, which are stepped over.
 _MAX_KEPT_BYTES = 2048
 _CHUNK_BYTES = 2**18
 
-_STRING, _ARRAY = 8, 9
+# The types of metadata values. A scalar's is given with its format for `struct`.
+_STRING = 8
+_ARRAY = 9
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 
 # ggml's tensor types: name, values in a block, bytes in a block.
@@ -46,19 +50,34 @@ FILE_TYPES = {
 
 @dataclass(frozen=True)
 class Tensor:
+    """One array of weights."""
+
     name: str
-    type_name: str | None
+    type_name: str | None  # None for a type that is newer than our table
     size_bytes: int
 
 
 @dataclass(frozen=True)
 class Header:
+    """What one GGUF file says before its weights."""
+
     metadata: dict[str, object]  # a value too long to keep is None
     tensors: list[Tensor]
-    strings: int  # how many were stepped over, which is what reading a header costs
+    string_count: int  # how many were stepped over, which is what reading a header costs
+
+
+class _TensorEntry(NamedTuple):
+    """A tensor as the header lists it. Entries sort by their place in the file."""
+
+    offset: int  # from the start of the weights
+    value_count: int
+    type_id: int
+    name: str
 
 
 class _Cursor:
+    """Reads a header from front to back, and refuses to go past the end of the file or past our limits."""
+
     def __init__(self, file: BinaryIO, path: Path) -> None:
         self.file = file
         self.path = path
@@ -89,48 +108,62 @@ class _Cursor:
 
     def name(self) -> str:
         length = self.integer(8)
-        if length > 256:
+        if length > _MAX_NAME_BYTES:
             raise self.damaged(f"a name claims {length} bytes")
         return self.take(length).decode(errors="replace")
 
     def skip_strings(self, count: int) -> None:
-        """Nearly all of a header is the vocabulary, so this loop works on chunks and decodes nothing."""
+        """Step over strings. Nearly all of a header is the vocabulary, so this works on chunks and decodes nothing."""
         self.strings_left -= count
         if self.strings_left < 0:
             raise self.damaged(f"it claims more than {MAX_STRINGS} strings")
         length_at = struct.Struct("<Q").unpack_from
         while count:
-            chunk = self.take(max(8, min(_CHUNK_BYTES, count * 64, self.size - self.position)))
-            offset, last = 0, len(chunk) - 8
-            while count and offset <= last:
+            chunk_bytes = min(_CHUNK_BYTES, count * 64, self.size - self.position)
+            chunk = self.take(max(8, chunk_bytes))
+            offset = 0
+            last_offset = len(chunk) - 8  # at which a whole length still fits
+            while count and offset <= last_offset:
                 offset += 8 + length_at(chunk, offset)[0]
                 count -= 1
-            self.skip(offset - len(chunk))
+            self.skip(offset - len(chunk))  # forward or back, to the start of the next string
 
     def value(self, kind: int) -> object:
+        """Return the next metadata value, or None for one that is too long to keep."""
         if kind == _STRING:
-            length = self.integer(8)
-            if length <= _MAX_KEPT_BYTES:
-                return self.take(length).decode(errors="replace")
+            return self._string()
+        if kind == _ARRAY:
+            return self._array()
+        scalars = self._scalars(kind, count=1)
+        return scalars[0] if scalars else None
+
+    def _string(self) -> str | None:
+        length = self.integer(8)
+        if length > _MAX_KEPT_BYTES:
             self.skip(length)
             return None
-        is_array, count = kind == _ARRAY, 1
-        if is_array:
-            kind, count = self.integer(4), self.integer(8)
+        return self.take(length).decode(errors="replace")
+
+    def _array(self) -> list[object] | None:
+        kind = self.integer(4)
+        count = self.integer(8)
         if kind == _STRING:
             self.skip_strings(count)
             return None
+        return self._scalars(kind, count)
+
+    def _scalars(self, kind: int, count: int) -> list[object] | None:
         if kind not in _SCALARS:
             raise self.damaged(f"value type {kind} is not supported")
         size = count * struct.calcsize(_SCALARS[kind])
         if size > _MAX_KEPT_BYTES:
             self.skip(size)
             return None
-        values = struct.unpack(f"<{count}{_SCALARS[kind]}", self.take(size))
-        return list(values) if is_array else values[0]
+        return list(struct.unpack(f"<{count}{_SCALARS[kind]}", self.take(size)))
 
 
 def read_header(path: Path) -> Header:
+    """Return the header of one GGUF file. Raises ConfigError if the file is not a sound one."""
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":
             raise ConfigError(f"{path} is not a GGUF file; give one, or a folder with a config.json")
@@ -139,7 +172,8 @@ def read_header(path: Path) -> Header:
         version = cursor.integer(4)
         if version not in (2, 3):
             raise cursor.damaged(f"its version is {version}; only little-endian 2 and 3 can be read")
-        tensor_count, key_count = cursor.integer(8), cursor.integer(8)
+        tensor_count = cursor.integer(8)
+        key_count = cursor.integer(8)
         if tensor_count > MAX_TENSORS or key_count > _MAX_KEYS:
             raise cursor.damaged(f"it claims {tensor_count} tensors and {key_count} keys")
         metadata: dict[str, object] = {}
@@ -149,32 +183,41 @@ def read_header(path: Path) -> Header:
                 raise cursor.damaged(f"key {key!r} appears twice")
             metadata[key] = cursor.value(cursor.integer(4))
         tensors = _read_tensors(cursor, tensor_count, metadata.get("general.alignment", 32))
-        return Header(metadata, tensors, MAX_STRINGS - cursor.strings_left)
+        return Header(metadata, tensors, string_count=MAX_STRINGS - cursor.strings_left)
 
 
 def _read_tensors(cursor: _Cursor, count: int, alignment: object) -> list[Tensor]:
+    """Return the tensors in the order of their data, after checking that each has a place of its own in the file."""
     if not isinstance(alignment, int) or alignment < 1:
         raise cursor.damaged(f"its alignment is {alignment!r}")
-    entries = []
-    for _ in range(count):
-        name, rank = cursor.name(), cursor.integer(4)
-        if rank > 4:
-            raise cursor.damaged(f"tensor {name!r} claims {rank} dimensions")
-        *dimensions, kind, offset = struct.unpack(f"<{rank}QIQ", cursor.take(8 * rank + 12))
-        entries.append((offset, math.prod(dimensions), kind, name))
-    entries.sort()
-    data_bytes = cursor.size - (cursor.position + -cursor.position % alignment)
+    entries = sorted(_read_tensor_entry(cursor) for _ in range(count))
+    padding_bytes = -cursor.position % alignment
+    data_bytes = cursor.size - cursor.position - padding_bytes
     tensors = []
-    for index, (offset, values, kind, name) in enumerate(entries):
-        end = entries[index + 1][0] if index + 1 < count else data_bytes
-        # A type newer than our table is sized by the room that it takes in the file.
-        type_name, size = None, max(end - offset, 1)
-        if kind in TENSOR_TYPES:
-            type_name, block_values, block_bytes = TENSOR_TYPES[kind]
-            size = values // block_values * block_bytes
-        if offset + size > data_bytes:
-            raise cursor.damaged(f"tensor {name!r} runs past the end of the file; is it truncated?")
-        if offset + size > end:
-            raise cursor.damaged(f"tensor {name!r} overlaps the next")
-        tensors.append(Tensor(name, type_name, size))
+    for index, entry in enumerate(entries):
+        room_end = entries[index + 1].offset if index + 1 < count else data_bytes
+        tensor = _sized_tensor(entry, room_bytes=room_end - entry.offset)
+        end = entry.offset + tensor.size_bytes
+        if end > data_bytes:
+            raise cursor.damaged(f"tensor {entry.name!r} runs past the end of the file; is it truncated?")
+        if end > room_end:
+            raise cursor.damaged(f"tensor {entry.name!r} overlaps the next")
+        tensors.append(tensor)
     return tensors
+
+
+def _read_tensor_entry(cursor: _Cursor) -> _TensorEntry:
+    name = cursor.name()
+    rank = cursor.integer(4)
+    if rank > _MAX_DIMENSIONS:
+        raise cursor.damaged(f"tensor {name!r} claims {rank} dimensions")
+    *dimensions, type_id, offset = struct.unpack(f"<{rank}QIQ", cursor.take(8 * rank + 12))
+    return _TensorEntry(offset=offset, value_count=math.prod(dimensions), type_id=type_id, name=name)
+
+
+def _sized_tensor(entry: _TensorEntry, room_bytes: int) -> Tensor:
+    """Return the tensor with its size. A type newer than our table is sized by the room that it takes in the file."""
+    if entry.type_id not in TENSOR_TYPES:
+        return Tensor(entry.name, None, max(room_bytes, 1))
+    type_name, block_values, block_bytes = TENSOR_TYPES[entry.type_id]
+    return Tensor(entry.name, type_name, entry.value_count // block_values * block_bytes)

@@ -1,18 +1,35 @@
 """A Hugging Face folder: config.json in GGUF's terms, and the headers of its safetensors files."""
 
 import json
-import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ctxcert.errors import ConfigError
 from ctxcert_agent.model.gguf import Tensor
-from ctxcert_agent.model.shape import MAX_LAYERS, whole
+from ctxcert_agent.model.shape import MAX_LAYERS, as_dimension
 
 _MAX_JSON_BYTES = 32 * 2**20
-_DTYPES = {"bfloat16": ("BF16", 2), "float16": ("F16", 2), "float32": ("F32", 4)}
+_EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+_RECURRENT_LAYER_TYPES = ("linear_attention", "mamba", "conv")
+# Published Gemma 3 configs leave out whatever equals the defaults in transformers.
+_GEMMA3_DEFAULTS = {"attention.head_count": 8, "attention.head_count_kv": 4, "attention.key_length": 256}
 
 Config = dict[str, Any]
+
+
+class _Dtype(NamedTuple):
+    gguf_name: str
+    value_bytes: int
+
+
+_DTYPES = {"bfloat16": _Dtype("BF16", 2), "float16": _Dtype("F16", 2), "float32": _Dtype("F32", 4)}
+
+
+class WeightsEstimate(NamedTuple):
+    """The size of a model's weights, worked out from its dimensions."""
+
+    total_bytes: int
+    expert_bytes: int  # the part of them in routed experts
 
 
 def _parse(path: Path, data: bytes) -> Config:
@@ -33,7 +50,7 @@ def _read_json(path: Path) -> Config:
 
 
 def read_config(path: Path) -> Config:
-    """A multimodal model keeps its language model's dimensions one level down."""
+    """Return a config.json, flattened: a multimodal model keeps its language model's dimensions one level down."""
     config = _read_json(path)
     if isinstance(config.get("text_config"), dict):
         config |= config["text_config"]
@@ -43,10 +60,19 @@ def read_config(path: Path) -> Config:
 
 
 def _first(config: Config, *keys: str) -> int | None:
-    return next((config[key] for key in keys if whole(config.get(key))), None)
+    """Return the value of the first of these keys that holds a dimension."""
+    for key in keys:
+        if dimension := as_dimension(config.get(key)):
+            return dimension
+    return None
+
+
+def _dtype(config: Config) -> _Dtype | None:
+    return _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")))
 
 
 def as_gguf_metadata(config: Config) -> dict[str, object]:
+    """Return the config's dimensions under the keys that GGUF has for them. Those that it lacks are left out."""
     layers = _first(config, "num_hidden_layers", "n_layer")
     value_heads = _first(config, "linear_num_value_heads") or 0
     values: dict[str, object] = {
@@ -60,7 +86,7 @@ def as_gguf_metadata(config: Config) -> dict[str, object]:
         "attention.shared_kv_layers": _first(config, "num_kv_shared_layers"),
         "attention.sliding_window_pattern": _first(config, "sliding_window_pattern"),
         "rope.dimension_count": _first(config, "qk_rope_head_dim"),
-        "expert_count": _first(config, "num_experts", "num_local_experts", "n_routed_experts"),
+        "expert_count": _first(config, *_EXPERT_COUNT_KEYS),
         "expert_used_count": _first(config, "num_experts_per_tok", "experts_per_token"),
         "full_attention_interval": _first(config, "full_attention_interval"),
         "ssm.conv_kernel": _first(config, "linear_conv_kernel_dim"),
@@ -70,33 +96,39 @@ def as_gguf_metadata(config: Config) -> dict[str, object]:
     }
     if config.get("use_sliding_window") is not False:
         values["attention.sliding_window"] = _first(config, "sliding_window")
-    if config["model_type"] in ("gemma3", "gemma3_text"):
-        # Published Gemma 3 configs leave out whatever equals the defaults in transformers.
-        for key, default in (("head_count", 8), ("head_count_kv", 4), ("key_length", 256)):
-            values[f"attention.{key}"] = values[f"attention.{key}"] or default
-    kinds = config.get("layer_types")
-    if isinstance(kinds, list) and len(kinds) == layers:
-        heads = values["attention.head_count_kv"] or values["attention.head_count"]
-        recurrent = ("linear_attention", "mamba", "conv")
-        values["attention.head_count_kv"] = [0 if kind in recurrent else heads for kind in kinds]
-        values["attention.sliding_window_pattern"] = [kind == "sliding_attention" for kind in kinds]
-        values["full_attention_interval"] = None
     family = config["model_type"]
-    return {"general.architecture": family} | {f"{family}.{key}": v for key, v in values.items() if v}
+    if family in ("gemma3", "gemma3_text"):
+        for key, default in _GEMMA3_DEFAULTS.items():
+            values[key] = values[key] or default
+    layer_types = config.get("layer_types")
+    if isinstance(layer_types, list) and len(layer_types) == layers:
+        heads = values["attention.head_count_kv"] or values["attention.head_count"]
+        values["attention.head_count_kv"] = [0 if each in _RECURRENT_LAYER_TYPES else heads for each in layer_types]
+        values["attention.sliding_window_pattern"] = [each == "sliding_attention" for each in layer_types]
+        values["full_attention_interval"] = None
+    return {"general.architecture": family} | {f"{family}.{key}": value for key, value in values.items() if value}
 
 
 def quantization(config: Config) -> str | None:
+    """Return a name for how the weights are stored, such as `BF16` or `awq 4-bit`, if the config tells."""
     settings = config.get("quantization_config")
     if not isinstance(settings, dict):
-        dtype = _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")))
-        return dtype[0] if dtype else None
-    method, bits = settings.get("quant_method"), _first(settings, "bits")
-    parts = [method if isinstance(method, str) else None, f"{bits}-bit" if bits else None]
-    return " ".join(filter(None, parts)) or None
+        dtype = _dtype(config)
+        return dtype.gguf_name if dtype else None
+    words = []
+    method = settings.get("quant_method")
+    if isinstance(method, str) and method:
+        words.append(method)
+    if bits := _first(settings, "bits"):
+        words.append(f"{bits}-bit")
+    return " ".join(words) or None
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The index decides, since some repositories carry the same weights a second time in another layout."""
+    """Return the safetensors files that hold the model, in order.
+
+    The index decides, since some repositories carry the same weights a second time in another layout.
+    """
     present = sorted(folder.glob("*.safetensors"))
     index = folder / "model.safetensors.index.json"
     if not present or not index.is_file():
@@ -111,6 +143,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def read_tensors(path: Path) -> list[Tensor]:
+    """Return the tensors that the header of a safetensors file lists."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         data_bytes = path.stat().st_size - 8 - length
@@ -128,22 +161,34 @@ def read_tensors(path: Path) -> list[Tensor]:
     return tensors
 
 
-def estimate_weights(config: Config) -> tuple[int, int] | None:
-    """Bytes of all weights and of the routed experts, for an unquantised config that came without them."""
-    dtype = _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")))
-    keys = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
-    hidden, layers, heads, vocabulary = sizes = [_first(config, key) or 0 for key in keys]
-    if not dtype or not math.prod(sizes) or layers > MAX_LAYERS or "quantization_config" in config:
+def estimate_weights(config: Config) -> WeightsEstimate | None:
+    """Return the size of the weights, for a config that came without them. None if it is quantised or incomplete."""
+    dtype = _dtype(config)
+    hidden = _first(config, "hidden_size")
+    layers = _first(config, "num_hidden_layers")
+    heads = _first(config, "num_attention_heads")
+    vocabulary = _first(config, "vocab_size")
+    if not (dtype and hidden and layers and heads and vocabulary):
         return None
+    if layers > MAX_LAYERS or "quantization_config" in config:
+        return None
+
+    # Each size from here on is a number of values.
+    embedding_matrices = 1 if config.get("tie_word_embeddings", True) else 2
+    embeddings = embedding_matrices * vocabulary * hidden
+
     head_size = _first(config, "head_dim") or hidden // heads
-    attention = 2 * hidden * head_size * (heads + (_first(config, "num_key_value_heads") or heads))
-    experts = _first(config, "num_experts", "num_local_experts", "n_routed_experts") or 0
-    sparse = max(0, layers - (_first(config, "first_k_dense_replace") or 0)) if experts else 0
-    expert = 3 * hidden * (_first(config, "moe_intermediate_size", "intermediate_size") or 0)
-    total = (
-        vocabulary * hidden * (1 if config.get("tie_word_embeddings", True) else 2)
-        + layers * attention
-        + (layers - sparse) * 3 * hidden * (_first(config, "intermediate_size") or 0)
-        + sparse * expert * (experts + (_first(config, "n_shared_experts") or 0))
-    )
-    return total * dtype[1], sparse * expert * experts * dtype[1]
+    kv_heads = _first(config, "num_key_value_heads") or heads
+    attention = layers * 2 * hidden * head_size * (heads + kv_heads)
+
+    expert_count = _first(config, *_EXPERT_COUNT_KEYS) or 0
+    sparse_layers = 0
+    if expert_count:
+        sparse_layers = max(0, layers - (_first(config, "first_k_dense_replace") or 0))
+    dense = (layers - sparse_layers) * 3 * hidden * (_first(config, "intermediate_size") or 0)
+    one_expert = 3 * hidden * (_first(config, "moe_intermediate_size", "intermediate_size") or 0)
+    routed_experts = sparse_layers * one_expert * expert_count
+    shared_experts = sparse_layers * one_expert * (_first(config, "n_shared_experts") or 0)
+
+    total = embeddings + attention + dense + routed_experts + shared_experts
+    return WeightsEstimate(total_bytes=total * dtype.value_bytes, expert_bytes=routed_experts * dtype.value_bytes)

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ctxcert.v1.hardware_pb2 import CacheLayers, ModelShape
 from ctxcert_agent.model.gguf import Tensor
@@ -31,12 +31,22 @@ _EXPERTS = re.compile(r"_exps[._]|\.experts\.")
 _LAYER = re.compile(r"(?:^blk|\blayers)\.(\d{1,6})\.")
 
 
-def whole(value: object) -> int | None:
-    """A dimension, or None for anything that cannot be one."""
+def as_dimension(value: object) -> int | None:
+    """Return the value if it can be a dimension: a whole number above 0 that is not absurdly large."""
     return value if type(value) is int and 0 < value < 2**31 else None
 
 
+class _LayerCache(NamedTuple):
+    """How many numbers one layer stores for one token, and for how many tokens."""
+
+    key_elements: int
+    value_elements: int
+    window_tokens: int | None  # None for a layer that keeps all tokens
+
+
 class _Dimensions:
+    """A model's metadata, by the keys that follow its architecture's name."""
+
     def __init__(self, metadata: Mapping[str, object]) -> None:
         architecture = str(metadata.get("general.architecture"))
         self.family = re.sub(r"[-_.]", "", architecture).removesuffix("text")
@@ -47,67 +57,73 @@ class _Dimensions:
         self.layers = layers if 0 < layers <= MAX_LAYERS else 0
 
     def get(self, key: str) -> int | None:
-        return whole(self.values.get(key))
+        return as_dimension(self.values.get(key))
 
     def by_layer(self, key: str) -> list[int] | None:
+        """Return one number for each layer, from a list or from a single value. None if that makes no sense."""
         value = self.values.get(key)
-        values: list[Any] = value if isinstance(value, list) else [value] * self.layers
-        if len(values) < self.layers or not all(isinstance(n, int) and 0 <= n < 2**16 for n in values):
+        numbers: list[Any] = value if isinstance(value, list) else [value] * self.layers
+        if len(numbers) < self.layers:
             return None
-        return [int(n) for n in values[: self.layers]]
+        if not all(isinstance(number, int) and 0 <= number < 2**16 for number in numbers):
+            return None
+        return [int(number) for number in numbers[: self.layers]]
 
 
 def shape_from_gguf_metadata(metadata: Mapping[str, object], weights_bytes: float | None) -> ModelShape:
-    """What the dimensions alone tell. Whatever is missing or senseless is left absent."""
+    """Return the shape as far as the dimensions alone tell it. Whatever is missing or senseless is left absent."""
     model = _Dimensions(metadata)
     shape = ModelShape(weights_bytes=weights_bytes or None, layers=model.layers or None)
-    experts, used = model.get("expert_count") or 1, model.get("expert_used_count")
+    experts = model.get("expert_count") or 1
     if experts > 1:
-        shape.expert_share = min(used or 1, experts) / experts
+        used_experts = model.get("expert_used_count") or 1
+        shape.expert_share = min(used_experts, experts) / experts
     heads = _kv_heads(model)
     if not heads:
         return shape
     windows = _windows(model)
-    groups: Counter[tuple[int, int, int | None]] = Counter()
-    own_caches = max(0, model.layers - (model.get("attention.shared_kv_layers") or 0))
-    for layer, count in enumerate(heads[:own_caches]):
-        if count:
-            window = windows[layer] if windows else None
-            entry = _cache_entry(model, count, sliding=window is not None)
-            if entry is None:
-                return shape
-            groups[(*entry, window)] += 1
-    shape.cache_layers.extend(
-        CacheLayers(count=count, key_elements=keys, value_elements=values, window_tokens=window)
-        for (keys, values, window), count in groups.items()
-    )
-    if state_bytes := heads.count(0) * _state_bytes(model):
+    caches = _layer_caches(model, heads, windows)
+    if caches is None:
+        return shape
+    for cache, count in Counter(caches).items():
+        shape.cache_layers.append(CacheLayers(count=count, **cache._asdict()))
+    recurrent_layers = heads.count(0)
+    if state_bytes := recurrent_layers * _state_bytes(model):
         shape.state_bytes = state_bytes
-    shape.known_architecture = model.family in _KNOWN and windows is not None and bool(groups)
+    shape.known_architecture = model.family in _KNOWN and windows is not None and bool(caches)
     return shape
 
 
 def shape_from_tensors(metadata: Mapping[str, object], tensors: Sequence[Tensor]) -> ModelShape:
+    """Return the shape, with the bytes that decoding a token does not read and the bytes that are in experts."""
     shape = shape_from_gguf_metadata(metadata, sum(tensor.size_bytes for tensor in tensors))
     layers = _Dimensions(metadata).layers or MAX_LAYERS
-    # A tied embedding doubles as the output matrix, and is then read whole for every token.
-    tied = not any(_OUTPUT.search(tensor.name) for tensor in tensors)
-    unread = experts = 0
+    has_output_matrix = any(_OUTPUT.search(tensor.name) for tensor in tensors)
+    unread_bytes = 0
+    expert_bytes = 0
     for tensor in tensors:
-        layer = _LAYER.search(tensor.name)
-        is_draft = layer is not None and int(layer[1]) >= layers
-        if is_draft or _SIDE_TENSORS.search(tensor.name) or (not tied and _EMBEDDING.search(tensor.name)):
-            unread += tensor.size_bytes
+        if _is_unread(tensor.name, layers, has_output_matrix=has_output_matrix):
+            unread_bytes += tensor.size_bytes
         elif _EXPERTS.search(tensor.name):
-            experts += tensor.size_bytes
-    shape.unread_bytes = unread
-    if experts:
-        shape.expert_bytes = experts
+            expert_bytes += tensor.size_bytes
+    shape.unread_bytes = unread_bytes
+    if expert_bytes:
+        shape.expert_bytes = expert_bytes
     return shape
 
 
+def _is_unread(name: str, layers: int, *, has_output_matrix: bool) -> bool:
+    """Return whether decoding a token leaves the tensor with this name unread, or reads only one row of it."""
+    layer = _LAYER.search(name)
+    is_draft_layer = layer is not None and int(layer[1]) >= layers
+    if is_draft_layer or _SIDE_TENSORS.search(name):
+        return True
+    # Without an output matrix the embedding is used as one, and is then read whole for every token.
+    return has_output_matrix and _EMBEDDING.search(name) is not None
+
+
 def _kv_heads(model: _Dimensions) -> list[int] | None:
-    """By layer; 0 marks a recurrent layer."""
+    """Return each layer's number of key-value heads, if the metadata tells. 0 marks a recurrent layer."""
     key = "attention.head_count_kv"
     heads = model.by_layer(key if key in model.values else "attention.head_count")
     interval = model.get("full_attention_interval")
@@ -119,7 +135,10 @@ def _kv_heads(model: _Dimensions) -> list[int] | None:
 
 
 def _windows(model: _Dimensions) -> list[int | None] | None:
-    """By layer; None as a whole when there is a window and no telling which layers have it."""
+    """Return each layer's sliding window, with None for a layer that keeps all tokens.
+
+    The result as a whole is None when some layers slide, and the metadata does not say which or how far.
+    """
     window = model.get("attention.sliding_window")
     if window is None and model.family in _SLIDING_PERIODS:
         return None
@@ -133,22 +152,51 @@ def _windows(model: _Dimensions) -> list[int | None] | None:
     return None
 
 
-def _cache_entry(model: _Dimensions, heads: int, *, sliding: bool) -> tuple[int, int] | None:
-    """The numbers that one layer stores for one token, as keys and as values."""
-    if rank := model.get("attention.kv_lora_rank"):
-        return rank + (model.get("rope.dimension_count") or 0), 0
+def _layer_caches(model: _Dimensions, heads: list[int], windows: list[int | None] | None) -> list[_LayerCache] | None:
+    """Return the cache of each layer that has one of its own, or None if one of them cannot be sized."""
+    unshared_layers = max(0, model.layers - (model.get("attention.shared_kv_layers") or 0))
+    caches = []
+    for layer, head_count in enumerate(heads[:unshared_layers]):
+        if head_count == 0:
+            continue
+        cache = _layer_cache(model, head_count, windows[layer] if windows else None)
+        if cache is None:
+            return None
+        caches.append(cache)
+    return caches
+
+
+def _layer_cache(model: _Dimensions, head_count: int, window_tokens: int | None) -> _LayerCache | None:
+    if rank := model.get("attention.kv_lora_rank"):  # latent attention keeps one vector for keys and values
+        latent_elements = rank + (model.get("rope.dimension_count") or 0)
+        return _LayerCache(key_elements=latent_elements, value_elements=0, window_tokens=window_tokens)
+    key_length = model.get("attention.key_length") or _default_head_size(model)
+    value_length = model.get("attention.value_length") or key_length
+    if window_tokens is not None:
+        key_length = model.get("attention.key_length_swa") or key_length
+        value_length = model.get("attention.value_length_swa") or value_length
+    key_elements = as_dimension(head_count * key_length)
+    value_elements = as_dimension(head_count * value_length)
+    if key_elements is None or value_elements is None:
+        return None
+    return _LayerCache(key_elements, value_elements, window_tokens)
+
+
+def _default_head_size(model: _Dimensions) -> int:
+    """Return the embedding's length divided among the query heads, or 0 if either is unknown."""
     query_heads = max(model.by_layer("attention.head_count") or [0])
-    default = (model.get("embedding_length") or 0) // query_heads if query_heads else 0
-    keys = model.get("attention.key_length") or default
-    values = model.get("attention.value_length") or keys
-    if sliding:
-        keys = model.get("attention.key_length_swa") or keys
-        values = model.get("attention.value_length_swa") or values
-    return (heads * keys, heads * values) if whole(heads * keys) and whole(heads * values) else None
+    if query_heads == 0:
+        return 0
+    return (model.get("embedding_length") or 0) // query_heads
 
 
 def _state_bytes(model: _Dimensions) -> int:
-    """One state-space or delta-net layer: its convolution window and its matrix, both kept in f32."""
-    inner, state = model.get("ssm.inner_size") or 0, model.get("ssm.state_size") or 0
-    channels = inner + 2 * (model.get("ssm.group_count") or 0) * state
-    return 4 * (((model.get("ssm.conv_kernel") or 1) - 1) * channels + inner * state)
+    """Return the size of one state-space or delta-net layer: its convolution window and its matrix, both in f32."""
+    inner_size = model.get("ssm.inner_size") or 0
+    state_size = model.get("ssm.state_size") or 0
+    groups = model.get("ssm.group_count") or 0
+    kernel = model.get("ssm.conv_kernel") or 1
+    channels = inner_size + 2 * groups * state_size
+    convolution_values = (kernel - 1) * channels
+    matrix_values = inner_size * state_size
+    return 4 * (convolution_values + matrix_values)

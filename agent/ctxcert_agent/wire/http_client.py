@@ -25,6 +25,8 @@ class BrokenOff(Failure):
 
 
 class Response(asyncio.Protocol):
+    """The answer to one request. Bytes get their time as they arrive, and are parsed when they are asked for."""
+
     def __init__(self, url: URL, parser: h11.Connection) -> None:
         self.status = 0
         self._url = url
@@ -38,36 +40,60 @@ class Response(asyncio.Protocol):
         self.data_received(b"")
 
     async def pieces(self) -> AsyncIterator[tuple[float, bytes]]:
-        """The body, each piece with the time at which it arrived."""
-        at, data = 0.0, b""
+        """Yield the body in pieces, each with the time at which it arrived. `status` is set before the first."""
+        at = 0.0
+        data = b""
         while True:
             try:
                 event = self._parser.next_event()
             except h11.RemoteProtocolError:
                 # An HTTP/2 server answers with frames of its own, or with nothing.
-                what = "does not speak HTTP/1.1" if data else "closed the connection without an answer"
-                raise BrokenOff(pb.ERROR_KIND_PROTOCOL, f"{self._url} {what}") from None
+                problem = "does not speak HTTP/1.1" if data else "closed the connection without an answer"
+                raise BrokenOff(pb.ERROR_KIND_PROTOCOL, f"{self._url} {problem}") from None
             if event is h11.NEED_DATA:
                 at, data = await self._arrivals.get()
                 self._parser.receive_data(data)
             elif isinstance(event, h11.Response):
                 self.status = event.status_code
-                if (encoding := dict(event.headers).get(b"content-encoding", b"identity")).lower() != b"identity":
-                    name = encoding[:20].decode(errors="replace")
-                    raise Failure(pb.ERROR_KIND_PROTOCOL, f"{self._url} answered in {name}; turn compression off there")
+                self._refuse_compression(event)
             elif isinstance(event, h11.Data):
                 yield at, bytes(event.data)
             elif not isinstance(event, h11.InformationalResponse):
                 return
 
+    def _refuse_compression(self, head: h11.Response) -> None:
+        encoding = dict(head.headers).get(b"content-encoding", b"identity")
+        if encoding.lower() != b"identity":
+            name = encoding[:20].decode(errors="replace")
+            raise Failure(pb.ERROR_KIND_PROTOCOL, f"{self._url} answered in {name}; turn compression off there")
+
 
 def endpoint_of(url: URL) -> Endpoint:
-    return Endpoint(url.raw_host or "", url.port or 0, url.scheme == "https")
+    """Return where the server of a URL listens."""
+    return Endpoint(url.raw_host or "", url.port or 0, tls=url.scheme == "https")
 
 
 @contextlib.asynccontextmanager
 async def request(endpoint: Endpoint, url: URL, body: object, api_key: str | None) -> AsyncIterator[Response]:
-    """GET, or POST when there is a body. Leaving closes the connection, which tells the backend to stop."""
+    """Send a GET, or a POST when there is a body. Leaving closes the connection, which tells the backend to stop."""
+    parser = h11.Connection(h11.CLIENT)
+    message = _encode_request(parser, url, body, api_key)
+    response = Response(url, parser)
+    try:
+        async with asyncio.timeout(_CONNECT_LIMIT_S):
+            transport = await endpoint.connect(lambda: response)
+    except TimeoutError:
+        raise Failure(pb.ERROR_KIND_UNREACHABLE, f"cannot connect to {url} within {_CONNECT_LIMIT_S} s") from None
+    except (OSError, UnicodeError) as error:  # UnicodeError is for a name that DNS cannot hold
+        raise unreachable(str(url), error) from None
+    try:
+        transport.write(message)
+        yield response
+    finally:
+        transport.abort()
+
+
+def _encode_request(parser: h11.Connection, url: URL, body: object, api_key: str | None) -> bytes:
     headers = {
         "Host": url.host_port_subcomponent or "",
         "User-Agent": "ctxcert",
@@ -80,19 +106,6 @@ async def request(endpoint: Endpoint, url: URL, body: object, api_key: str | Non
         headers |= {"Content-Type": "application/json", "Content-Length": str(len(data))}
     if api_key:
         headers["Authorization"] = f"Bearer {api_key}"
-    parser = h11.Connection(h11.CLIENT)
-    head = h11.Request(method="POST" if data else "GET", target=url.raw_path, headers=list(headers.items()))
-    message = parser.send(head) + parser.send(h11.Data(data)) + parser.send(h11.EndOfMessage())
-    response = Response(url, parser)
-    try:
-        async with asyncio.timeout(_CONNECT_LIMIT_S):
-            transport = await endpoint.connect(lambda: response)
-    except TimeoutError:
-        raise Failure(pb.ERROR_KIND_UNREACHABLE, f"cannot connect to {url} within {_CONNECT_LIMIT_S} s") from None
-    except (OSError, UnicodeError) as error:  # the second for a name that DNS cannot hold
-        raise unreachable(str(url), error) from None
-    try:
-        transport.write(message)
-        yield response
-    finally:
-        transport.abort()
+    method = "POST" if data else "GET"
+    head = h11.Request(method=method, target=url.raw_path, headers=list(headers.items()))
+    return parser.send(head) + parser.send(h11.Data(data)) + parser.send(h11.EndOfMessage())

@@ -13,7 +13,9 @@ from ctxcert_agent.failure import Failure
 from ctxcert_agent.wire.loose_json import dig, parse
 from ctxcert_agent.wire.reply import OnOutput, Output, Reply
 
-_LONGEST_LINE = 16 << 20
+_LONGEST_LINE_BYTES = 16 << 20
+_MOST_OTHER_BYTES = 4096
+_WEB_PAGE = re.compile(r"\s*<(!doctype|html|head|body|\?xml)", re.I)
 _OVERFLOW = re.compile(
     r"exceed_context_size|context[_ ](length|size|window)|maximum model length|input length|too long", re.I
 )
@@ -21,18 +23,19 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|more system memory|failed to allocat
 
 
 def http_failure(status: int, body: str) -> Failure:
-    if re.match(r"\s*<(!doctype|html|head|body|\?xml)", body, re.I):
+    """Return the failure that an error's status and body stand for."""
+    if _WEB_PAGE.match(body):
         # A gateway's error page says that the backend behind it is away.
         kind = pb.ERROR_KIND_UNREACHABLE if status in (502, 503, 504) else pb.ERROR_KIND_PROTOCOL
         return Failure(kind, f"the server answered with an HTML page (HTTP {status}), not a backend's API")
     parsed = parse(body)
-    said = str(dig(parsed, "error", "message") or dig(parsed, "error") or dig(parsed, "message") or body)
+    complaint = str(dig(parsed, "error", "message") or dig(parsed, "error") or dig(parsed, "message") or body)
     if status in (401, 403):
         advice = "give its key with --api-key-env or --api-key-file"
-        return Failure(pb.ERROR_KIND_SETUP, f"the backend refused access: {said} (HTTP {status}); {advice}")
+        return Failure(pb.ERROR_KIND_SETUP, f"the backend refused access: {complaint} (HTTP {status}); {advice}")
     if status in (429, 503):
         kind = pb.ERROR_KIND_BUSY
-    elif _OUT_OF_MEMORY.search(said):
+    elif _OUT_OF_MEMORY.search(complaint):
         kind = pb.ERROR_KIND_OUT_OF_MEMORY
     elif status == 413 or _OVERFLOW.search(body):
         kind = pb.ERROR_KIND_OVERFLOW
@@ -40,11 +43,11 @@ def http_failure(status: int, body: str) -> Failure:
         kind = pb.ERROR_KIND_UNSUPPORTED
     else:
         kind = pb.ERROR_KIND_BACKEND
-    return Failure(kind, f"the backend said: {said} (HTTP {status})")
+    return Failure(kind, f"the backend said: {complaint} (HTTP {status})")
 
 
 class ChatStream(ABC):
-    """The body of one answer, which is a series of lines that each hold a JSON object."""
+    """Reads the body of one answer into a reply. The body is a series of lines that each hold a JSON object."""
 
     path: str  # of the request, from the server's root
 
@@ -52,32 +55,36 @@ class ChatStream(ABC):
         self.reply = reply
         self.status = 0
         self._on_output = on_output
-        self._pending = b""
-        self._other = b""  # what is no event: an error's body, or a web page
+        self._pending = b""  # the start of a line whose end has not come yet
+        self._other = b""  # what is not an event: an error's body, or a web page
         self._seen_event = False
 
     @abstractmethod
     def payload(self, line: bytes) -> bytes | None:
-        """The JSON in a line, or None if it holds none."""
+        """Return the JSON in a line, or None if it holds none."""
 
     @abstractmethod
-    def event(self, at: float, event: Any) -> None: ...
+    def event(self, at: float, event: Any) -> None:
+        """Add the output and the figures in one JSON object to the reply."""
 
     def output(self, at: float, text: object, thinking: bool = False) -> None:
+        """Add a piece of output and report it. Anything but a text that is not empty is ignored."""
         if isinstance(text, str) and text:
-            self.reply.outputs.append(Output(at, text, thinking))
-            self._on_output(self.reply.outputs[-1])
+            output = Output(at, text, thinking)
+            self.reply.outputs.append(output)
+            self._on_output(output)
 
     def feed(self, at: float, data: bytes) -> None:
+        """Read the next bytes of the body, which may be split anywhere."""
         *lines, self._pending = (self._pending + data).split(b"\n")
         for line in lines:
-            self._line(at, line.strip())
-        if len(self._pending) > _LONGEST_LINE:
+            self._read_line(at, line.strip())
+        if len(self._pending) > _LONGEST_LINE_BYTES:
             self._pending = b""
             self.fail(Failure(pb.ERROR_KIND_PROTOCOL, "the backend sent an endless line"))
 
     def end(self, at: float) -> None:
-        """The body is over, whether the server finished it or the connection broke."""
+        """Finish the reply, whether the server ended the body or the connection broke."""
         self.feed(at, b"\n")
         other = self._other.decode(errors="replace")
         if self.status and self.status != 200:
@@ -88,20 +95,23 @@ class ChatStream(ABC):
             self.reply.report(prompt_tokens=dig(parse(self._other), "error", "n_prompt_tokens"))
         elif other and not self._seen_event:
             failure = http_failure(self.status, other)
-            plain = Failure(pb.ERROR_KIND_PROTOCOL, f"the answer is not a chat stream: {other}")
-            self.fail(plain if failure.kind == pb.ERROR_KIND_BACKEND else failure)
+            if failure.kind == pb.ERROR_KIND_BACKEND:  # the body names no cause that we know
+                failure = Failure(pb.ERROR_KIND_PROTOCOL, f"the answer is not a chat stream: {other}")
+            self.fail(failure)
         elif not self.reply.figures.ending:
             count = len(self.reply.outputs)
             self.fail(Failure(pb.ERROR_KIND_BACKEND, f"the backend broke off after {count} pieces of output"))
 
     def fail(self, failure: Failure) -> None:
-        self.reply.failure = self.reply.failure or failure
+        """Mark the reply as failed. The first failure is the one that is kept."""
+        if self.reply.failure is None:
+            self.reply.failure = failure
 
-    def _line(self, at: float, line: bytes) -> None:
+    def _read_line(self, at: float, line: bytes) -> None:
         payload = self.payload(line) if self.status == 200 else None
         event = parse(payload) if payload else None
         if not isinstance(event, dict):
-            self._other = (self._other + line)[:4096]
+            self._other = (self._other + line)[:_MOST_OTHER_BYTES]
             return
         self._seen_event = True
         if event.get("error") or event.get("object") == "error":
@@ -118,31 +128,28 @@ class HttpDecoder:
         self._replies: list[Reply] = []
         self._requests = h11.Connection(h11.SERVER)
         self._request_body = bytearray()
-        self._unanswered: deque[ChatStream | None] = deque()  # None for a request that is no chat
+        self._unanswered: deque[ChatStream | None] = deque()  # None for a request that is not a chat
         self._responses = _response_parser()
         self._client_left = False
 
     def take(self) -> list[Reply]:
-        replies, self._replies = self._replies, []
+        replies = self._replies
+        self._replies = []
         return replies
 
     def from_client(self, at: float, data: bytes) -> None:
-        self._client_left |= not data
+        if not data:
+            self._client_left = True
         if self._client_left:
             return
         self._requests.receive_data(data)
         while event := _next_event(self._requests):
             if isinstance(event, h11.Request):
-                is_chat = event.target.decode().endswith(self._stream_type.path)
-                self._unanswered.append(self._stream_type(Reply(at)) if is_chat else None)
-                self._request_body.clear()
+                self._begin_request(at, event)
             elif isinstance(event, h11.Data):
                 self._request_body += event.data
             elif isinstance(event, h11.EndOfMessage):
-                if self._unanswered and (stream := self._unanswered[-1]):
-                    stream.reply.request = self._request_body.decode(errors="replace")
-                    self._replies.append(stream.reply)
-                self._requests = _carry_over(self._requests, h11.Connection(h11.SERVER))
+                self._end_request()
             else:
                 return
 
@@ -155,14 +162,33 @@ class HttpDecoder:
             elif isinstance(event, h11.Data) and stream:
                 stream.feed(at, bytes(event.data))
             elif isinstance(event, h11.EndOfMessage | h11.ConnectionClosed):
-                self._unanswered.popleft()
-                if stream and (isinstance(event, h11.EndOfMessage) or not self._client_left):
-                    stream.end(at)
-                self._responses = _carry_over(self._responses, _response_parser())
+                self._end_response(at, is_complete=isinstance(event, h11.EndOfMessage))
+
+    def _begin_request(self, at: float, head: h11.Request) -> None:
+        is_chat = head.target.decode().endswith(self._stream_type.path)
+        self._unanswered.append(self._stream_type(Reply(at)) if is_chat else None)
+        self._request_body.clear()
+
+    def _end_request(self) -> None:
+        stream = self._unanswered[-1] if self._unanswered else None
+        if stream:
+            stream.reply.request = self._request_body.decode(errors="replace")
+            self._replies.append(stream.reply)
+        self._requests = _carry_over(self._requests, h11.Connection(h11.SERVER))
+
+    def _end_response(self, at: float, *, is_complete: bool) -> None:
+        stream = self._unanswered.popleft()
+        # An answer that is cut off because the client left is not the backend's failure.
+        if stream and (is_complete or not self._client_left):
+            stream.end(at)
+        self._responses = _carry_over(self._responses, _response_parser())
 
 
-# h11 expects to take part in a conversation. To only listen, each message gets a parser of its own.
 def _response_parser() -> h11.Connection:
+    """Return a parser for one response.
+
+    h11 expects to take part in a conversation. To only listen, each message gets a parser of its own.
+    """
     parser = h11.Connection(h11.CLIENT)
     parser.send(h11.Request(method="GET", target="/", headers=[("Host", "tap")]))
     parser.send(h11.EndOfMessage())
@@ -170,12 +196,15 @@ def _response_parser() -> h11.Connection:
 
 
 def _carry_over(old: h11.Connection, new: h11.Connection) -> h11.Connection:
-    if rest := old.trailing_data[0]:
-        new.receive_data(rest)
+    """Return the new parser, with the bytes that the old one has not used."""
+    unused, _closed = old.trailing_data
+    if unused:
+        new.receive_data(unused)
     return new
 
 
 def _next_event(parser: h11.Connection) -> h11.Event | None:
+    """Return the next event, or None if it needs more bytes. Broken HTTP counts as a closed connection."""
     try:
         event = parser.next_event()
     except h11.RemoteProtocolError:

@@ -7,9 +7,12 @@ from typing import Literal, TypedDict
 
 from ctxcert.v1.sample_pb2 import Sample
 from ctxcert_agent.failure import Failure
+from ctxcert_agent.wire.loose_json import as_number
 
 
 class Message(TypedDict):
+    """One message of a chat request."""
+
     role: Literal["system", "user", "assistant"]
     content: str
 
@@ -28,7 +31,9 @@ OnOutput = Callable[[Output], None]
 
 @dataclass
 class Reply:
-    sent_at: float
+    """What the backend sent back for one request. It is filled in as the answer arrives."""
+
+    sent_at: float  # time.monotonic()
     request: str = ""  # the prompt as the wire carried it, to tell this turn from a chain's other calls
     outputs: list[Output] = field(default_factory=list)
     figures: Sample = field(default_factory=Sample)  # the ending, counts and times that the backend gave
@@ -37,39 +42,58 @@ class Reply:
     def report(self, **figures: object) -> None:
         """Keep the figures that are real numbers. Servers send null, and sometimes worse."""
         for name, value in figures.items():
-            if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 2**32:
-                setattr(self.figures, name, int(value) if name.endswith("_tokens") else value)
+            number = as_number(value, below=2**32)
+            if number is not None:
+                setattr(self.figures, name, int(number) if name.endswith("_tokens") else number)
 
 
 def with_thinking_marked(outputs: list[Output]) -> list[Output]:
-    """Some servers leave the reasoning in the text, between <think> tags."""
+    """Return the outputs with reasoning marked as such, where a server left it in the text between <think> tags."""
     text = "".join(output.text for output in outputs)
-    if not text.lstrip().startswith("<think>") and "</think>" not in text:  # the template may have opened it
+    closing_tag = re.search(r"</think>\s*", text)
+    if closing_tag:  # the opening tag may be missing, when the template wrote it
+        thought_chars_left = closing_tag.end()
+    elif text.lstrip().startswith("<think>"):
+        thought_chars_left = len(text)
+    else:
         return outputs
-    closed = re.search(r"</think>\s*", text)
-    left, marked = closed.end() if closed else len(text), []
+    marked = []
     for output in outputs:
-        thought, answer = output.text[:left], output.text[left:]
-        marked += [Output(output.at, part, thinking) for part, thinking in ((thought, True), (answer, False)) if part]
-        left -= len(thought)
+        thought = output.text[:thought_chars_left]
+        answer = output.text[thought_chars_left:]
+        if thought:
+            marked.append(Output(output.at, thought, thinking=True))
+        if answer:
+            marked.append(Output(output.at, answer))
+        thought_chars_left -= len(thought)
     return marked
 
 
 def answer_of(outputs: list[Output]) -> str:
+    """Return the text of the outputs, without the reasoning."""
     return "".join(output.text for output in outputs if not output.thinking)
 
 
 def ms_per_token(outputs: list[Output], tokens: int) -> float | None:
-    """The time from the first piece to the last, over the tokens that came after the first piece.
+    """Return the time from the first piece to the last, divided by the tokens that came after the first piece.
 
     Pieces are not tokens. When there are fewer pieces, the first one's share of the text says how many
     tokens it held, so a server that holds its output back does not look fast.
     """
-    if len(outputs) < 2 or outputs[-1].at == outputs[0].at:
+    if len(outputs) < 2:
         return None
-    later = [output for output in outputs if output.at > outputs[0].at]
-    share = 1 - sum(len(output.text) for output in later) / sum(len(output.text) for output in outputs)
-    in_first = max(1, min(round(tokens * share), tokens - len(later)))
-    if tokens <= in_first:
+    first_at = outputs[0].at
+    last_at = outputs[-1].at
+    if last_at == first_at:
         return None
-    return (outputs[-1].at - outputs[0].at) * 1000 / (tokens - in_first)
+    later = [output for output in outputs if output.at > first_at]
+    first_share = 1 - _chars_in(later) / _chars_in(outputs)
+    most_in_first = tokens - len(later)  # each later piece holds at least one token
+    tokens_in_first = max(1, min(round(tokens * first_share), most_in_first))
+    if tokens <= tokens_in_first:
+        return None
+    return (last_at - first_at) * 1000 / (tokens - tokens_in_first)
+
+
+def _chars_in(outputs: list[Output]) -> int:
+    return sum(len(output.text) for output in outputs)

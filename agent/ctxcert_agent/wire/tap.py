@@ -6,7 +6,7 @@ Bytes are forwarded first and decoded only after the turn, so decoding costs the
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Protocol, Self, cast
+from typing import NamedTuple, Protocol, Self, cast
 
 from ctxcert_agent.wire.endpoint import Endpoint, unreachable
 from ctxcert_agent.wire.reply import Reply
@@ -20,17 +20,18 @@ class Decoder(Protocol):
     def from_server(self, at: float, data: bytes) -> None: ...
 
     def take(self) -> list[Reply]:
-        """The exchanges since the last call, finished or not."""
+        """Return the exchanges since the last call, finished or not."""
 
 
 Feed = Callable[[float, bytes], None]
+# What is still to be decoded: who reads it, when it came, and the bytes. Plain tuples keep the timed path short.
 Backlog = list[tuple[Feed, float, bytes]]
 
 
-class _End(asyncio.Protocol):
+class _Socket(asyncio.Protocol):
     """One socket of a relayed connection. What it receives goes out on its peer, within the same callback."""
 
-    def __init__(self, feed: Feed, backlog: Backlog, on_open: Callable[["_End"], None]) -> None:
+    def __init__(self, feed: Feed, backlog: Backlog, on_open: Callable[["_Socket"], None]) -> None:
         self._feed = feed
         self._backlog = backlog
         self._on_open = on_open
@@ -52,18 +53,26 @@ class _End(asyncio.Protocol):
             self.peer.close()
 
 
+class _Connection(NamedTuple):
+    client: _Socket
+    connecting: asyncio.Task[None]  # to the backend
+
+
 class Tap:
+    """Listens on a loopback port, named in `address`, and relays each connection to the backend."""
+
     def __init__(self, upstream: Endpoint, new_decoder: Callable[[], Decoder]) -> None:
         self._upstream = upstream
         self._new_decoder = new_decoder
         self._decoders: list[Decoder] = []
         self._backlog: Backlog = []
-        self._refusals: list[Reply] = []
-        self._connections: list[tuple[_End, asyncio.Task[None]]] = []
+        self._refusals: list[Reply] = []  # one for each connection that the backend did not take
+        self._connections: list[_Connection] = []
 
     async def __aenter__(self) -> Self:
         self._server = await asyncio.get_running_loop().create_server(self._accept, "127.0.0.1", 0)
-        self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        host, port = self._server.sockets[0].getsockname()
+        self.address = f"{host}:{port}"
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -72,40 +81,45 @@ class Tap:
 
     async def hang_up(self) -> None:
         """Close every connection, so that the backend stops working for a caller that is gone."""
-        connections, self._connections = self._connections, []
-        for client, connecting in connections:
-            connecting.cancel()
-            client.transport.abort()
-        await asyncio.gather(*(connecting for _, connecting in connections), return_exceptions=True)
+        connections = self._connections
+        self._connections = []
+        for connection in connections:
+            connection.connecting.cancel()
+            connection.client.transport.abort()
+        await asyncio.gather(*(connection.connecting for connection in connections), return_exceptions=True)
 
     def take(self) -> list[Reply]:
-        """The exchanges since the last call, oldest first."""
+        """Decode what has been relayed, and return the exchanges since the last call, oldest first."""
         for feed, at, data in self._backlog:
             feed(at, data)
         self._backlog.clear()
-        replies, self._refusals = self._refusals, []
-        replies += [reply for decoder in self._decoders for reply in decoder.take()]
+        replies = self._refusals
+        self._refusals = []
+        for decoder in self._decoders:
+            replies += decoder.take()
         return sorted(replies, key=lambda reply: reply.sent_at)
 
-    def _accept(self) -> _End:
+    def _accept(self) -> _Socket:
         decoder = self._new_decoder()
         self._decoders.append(decoder)
 
-        def on_open(client: _End) -> None:
+        def on_open(client: _Socket) -> None:
             client.transport.pause_reading()
-            self._connections.append((client, asyncio.create_task(self._connect(client, decoder))))
+            connecting = asyncio.create_task(self._connect(client, decoder))
+            self._connections.append(_Connection(client, connecting))
 
-        return _End(decoder.from_client, self._backlog, on_open)
+        return _Socket(decoder.from_client, self._backlog, on_open)
 
-    async def _connect(self, client: _End, decoder: Decoder) -> None:
-        """One upstream connection for each client's, since a backend may tie state to a connection."""
+    async def _connect(self, client: _Socket, decoder: Decoder) -> None:
+        """Open a backend connection for this client alone, since a backend may tie state to a connection."""
 
-        def join(server: _End) -> None:
-            server.peer, client.peer = client.transport, server.transport
+        def join(server: _Socket) -> None:
+            server.peer = client.transport
+            client.peer = server.transport
             client.transport.resume_reading()
 
         try:
-            await self._upstream.connect(lambda: _End(decoder.from_server, self._backlog, join))
+            await self._upstream.connect(lambda: _Socket(decoder.from_server, self._backlog, join))
         except OSError as error:
             failure = unreachable(f"{self._upstream.host}:{self._upstream.port}", error)
             self._refusals.append(Reply(time.monotonic(), failure=failure))

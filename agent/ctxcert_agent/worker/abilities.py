@@ -1,5 +1,35 @@
-"""What this agent can carry out."""
+"""What this agent can carry out, in the names that `ctxcert.abilities` defines."""
 
-from ctxcert import abilities
+from ctxcert.v1.sample_pb2 import ProbeKind, TurnKind
+from ctxcert_agent.worker.steps import STEP_KINDS
+from ctxcert_agent.workload.probes import PROBE_KINDS
 
-ABILITIES = abilities.UNSTATED
+# Listed, and not read from the proto: a field belongs here only once the agent acts on it.
+_HONOURED_FIELDS = frozenset(
+    {
+        "Budget.first_output_ms",
+        "Budget.turn_ms",
+        "Run.cell_id",
+        "Run.cold_cutoff",
+        "Run.id",
+        "Run.nonce",
+        "Run.short_context",
+        "Run.steps",
+        "Run.tier_tokens",
+        "Run.untimed_limit_ms",
+        "Run.warm_cutoff",
+        "Run.workload",
+        "Step.count",
+        "Step.document",
+        "Step.kind",
+        "Step.probe_kinds",
+        "Workload.history_turns",
+        "Workload.output_tokens",
+        "Workload.seed",
+        "Workload.suffix_tokens",
+    }
+)
+_TURN_KINDS = frozenset(TurnKind.Name(kind) for kind in STEP_KINDS)
+_PROBE_KINDS = frozenset(ProbeKind.Name(kind) for kind in PROBE_KINDS)
+
+ABILITIES: frozenset[str] = _HONOURED_FIELDS | _TURN_KINDS | _PROBE_KINDS

@@ -26,17 +26,21 @@ class Assignment:
     scratch: Path
 
     def to_line(self) -> bytes:
+        """Return the line for the worker's stdin."""
         return base64.b64encode(pickle.dumps(self)) + b"\n"
 
     @staticmethod
     def from_line(line: bytes) -> "Assignment":
+        """Return the assignment in a line from `to_line`."""
         assignment: Assignment = pickle.loads(base64.b64decode(line))
         return assignment
 
 
 def to_line(message: AgentMessage) -> bytes:
+    """Return the line that carries a message on the worker's stdout."""
     return base64.b64encode(message.SerializeToString()) + b"\n"
 
 
 def from_line(line: bytes) -> AgentMessage:
+    """Return the message in a line of the worker's stdout."""
     return AgentMessage.FromString(base64.b64decode(line.strip(), validate=True))

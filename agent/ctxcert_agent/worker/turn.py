@@ -1,132 +1,161 @@
-"""Taking one turn, and putting what the caller, the wire and the driver saw into one sample."""
+"""Taking one turn, and noting what the caller, the wire and the driver saw of it."""
 
 import asyncio
 import contextlib
 import time
 from dataclasses import dataclass
 
-from ctxcert.messages import measured
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from ctxcert.v1 import sample_pb2 as pb
+from ctxcert.v1.hardware_pb2 import DeviceReading
 from ctxcert.v1.policy_pb2 import Budget
 from ctxcert_agent.backends.base import Backend
 from ctxcert_agent.callers.base import Caller
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.hardware.readings import Monitor
-from ctxcert_agent.wire.reply import Output, Reply, answer_of, ms_per_token, with_thinking_marked
+from ctxcert_agent.wire.reply import Output, Reply
+from ctxcert_agent.workload.prompts import SizedText
+
+_STATUS_LAG_S = 0.25  # for so long a backend may still report our own turn as work in progress
 
 
 @dataclass(frozen=True)
-class Answer:
-    text: str
-    tokens: int  # what it adds to the next prompt: templates drop the reasoning
+class Turn:
+    """A message to send, and what it is for."""
+
+    kind: pb.TurnKind.ValueType
+    message: SizedText
+    history_turn: int = 0  # its position in a conversation, from 1
+    past_tokens: int = 0  # of the conversation that it continues; with 0 it starts a new one
+    probe: pb.Probe | None = None  # the question, without an answer
+    load_ms: float | None = None  # of a load that happened before the turn
+
+
+@dataclass(frozen=True)
+class CallerView:
+    """A turn as the caller's user saw it."""
+
+    started_at: Timestamp
+    started: float  # time.monotonic()
+    turn_ms: float
+    outputs: list[Output]
+    cancelled: bool  # at its cutoff
+    failure: Failure | None
+
+
+@dataclass(frozen=True)
+class Observation:
+    """Everything that was found out about one turn."""
+
+    caller_view: CallerView
+    reply: Reply | None  # the exchange with the backend that answered it
+    reading: DeviceReading
+    model_was_loaded: bool
+    failure: Failure | None  # the cause to report, whoever noticed it
+    backend_state: pb.Sample  # the window, the placement and any disturbance, just after the turn
 
 
 async def take_turn(
-    caller: Caller, backend: Backend, monitor: Monitor, sample: pb.Sample, text: str, cutoff: Budget
-) -> Answer:
-    """`sample` says what the turn is, and comes back filled in."""
-    seen, failure = list[Output](), None
-    caller.exchanges()  # whatever start-up asked of the backend is no part of this turn
-    was_loaded, planned_load_ms = await backend.is_loaded(), measured(sample, "load_ms")
+    turn: Turn, cutoff: Budget, *, caller: Caller, nonce: str, backend: Backend, monitor: Monitor
+) -> Observation:
+    """Send a turn on the caller's open stable context, which has this nonce, and return what was observed."""
+    caller.take_replies()  # whatever start-up asked of the backend is no part of this turn
+    model_was_loaded = await backend.is_loaded()
     monitor.begin()
-    sample.started_at.GetCurrentTime()
-    started = time.monotonic()
+    caller_view = await _send(caller, turn.message.text, cutoff)
+    reading = monitor.end()
+
+    replies = caller.take_replies()
+    reply = _reply_with_nonce(replies, nonce)
+    if reply:
+        with contextlib.suppress(Failure):
+            await backend.settle(reply)
+    failure = _failure_to_report(turn, caller_view, replies, reply)
+
+    backend_state = pb.Sample()
+    if not failure and not caller_view.cancelled:  # after a cancelled turn the backend is still busy with it
+        backend_state = await _read_backend_state(backend)
+    return Observation(
+        caller_view=caller_view,
+        reply=reply,
+        reading=reading,
+        model_was_loaded=model_was_loaded,
+        failure=failure,
+        backend_state=backend_state,
+    )
+
+
+async def _send(caller: Caller, text: str, cutoff: Budget) -> CallerView:
+    """Send the text and time the answer. Give up when the first output or the whole turn is past the cutoff."""
+    outputs: list[Output] = []
     cancelled = False
+    failure = None
+    first_limit_ms = min(cutoff.first_output_ms, cutoff.turn_ms)
+    started_at = Timestamp()
+    started_at.GetCurrentTime()
+    started = time.monotonic()
     try:
-        async with asyncio.timeout_at(started + min(cutoff.first_output_ms, cutoff.turn_ms) / 1000) as deadline:
+        async with asyncio.timeout_at(started + first_limit_ms / 1000) as deadline:
 
             def on_output(output: Output) -> None:
-                if not seen and not deadline.expired():
+                if not outputs and not deadline.expired():
                     deadline.reschedule(started + cutoff.turn_ms / 1000)
-                seen.append(output)
+                outputs.append(output)
 
             await caller.turn(text, on_output)
     except TimeoutError:
         cancelled = True
     except Failure as caught:
         failure = caught
-    sample.turn_ms = (time.monotonic() - started) * 1000
-    sample.reading.CopyFrom(monitor.end())
+    turn_ms = (time.monotonic() - started) * 1000
+    return CallerView(
+        started_at=started_at,
+        started=started,
+        turn_ms=turn_ms,
+        outputs=outputs,
+        cancelled=cancelled,
+        failure=failure,
+    )
 
-    exchanges = caller.exchanges()
-    reply = _reply_to_this_turn(exchanges, sample.nonce)
-    if reply:
-        with contextlib.suppress(Failure):
-            await backend.settle(reply)
-    answer = fill_in(sample, started, seen, reply)
-    if was_loaded:  # backends report a load time even for a model that was resident
-        sample.ClearField("load_ms")
-        sample.MergeFrom(pb.Sample(load_ms=planned_load_ms))
+
+def _reply_with_nonce(replies: list[Reply], nonce: str) -> Reply | None:
+    """Return the last exchange that carried our stable context. A chain may call the model for other things too."""
+    for reply in reversed(replies):
+        if not reply.request or nonce in reply.request:
+            return reply
+    return None
+
+
+def _failure_to_report(
+    turn: Turn, caller_view: CallerView, replies: list[Reply], reply: Reply | None
+) -> Failure | None:
+    """Return why the turn failed, or None if it was answered or cancelled."""
     # The backend's own error comes first: contenox hides some, and repeats a failed request once.
-    failure = next((exchange.failure for exchange in exchanges if exchange.failure), failure)
-    if not failure and not cancelled and not sample.ending:
+    for each in replies:
+        if each.failure:
+            return each.failure
+
+    failure = caller_view.failure
+    if failure is None:
+        backend_finished = reply is not None and reply.figures.ending != pb.ENDING_UNSPECIFIED
+        if backend_finished or caller_view.cancelled:
+            return None
         failure = Failure(pb.ERROR_KIND_CALLER, "the turn ended, but the backend did not finish an answer to it")
-    if failure and failure.kind == pb.ERROR_KIND_CALLER and sample.kind == pb.TURN_KIND_LOAD and not exchanges:
-        failure.kind = pb.ERROR_KIND_SETUP  # the smallest turn did not even reach the backend; no tier is to blame
-    if failure:
-        sample.ending = pb.ENDING_ERROR
-        sample.error.CopyFrom(failure.as_error())
-    elif cancelled:
-        sample.ending = pb.ENDING_CANCELLED
-    if not failure:
-        await _add_aftermath(sample, backend)
-    return Answer(answer, _answer_tokens(sample, reply))
+    if failure.kind == pb.ERROR_KIND_CALLER and turn.kind == pb.TURN_KIND_LOAD and not replies:
+        # The smallest turn did not even reach the backend, so no tier is to blame.
+        return Failure(pb.ERROR_KIND_SETUP, str(failure))
+    return failure
 
 
-def _reply_to_this_turn(exchanges: list[Reply], nonce: str) -> Reply | None:
-    """A chain may call the model for other things too; the answer is the last call with our stable context."""
-    return next((reply for reply in reversed(exchanges) if not reply.request or nonce in reply.request), None)
-
-
-def _add_wire(sample: pb.Sample, reply: Reply) -> None:
-    sample.MergeFrom(reply.figures)
-    outputs = reply.outputs
-    if sample.HasField("prompt_tokens"):
-        if not sample.HasField("suffix_tokens") and sample.prompt_tokens >= sample.stable_tokens:
-            sample.suffix_tokens = sample.prompt_tokens - sample.stable_tokens
-        if sample.HasField("reused_tokens") and not sample.HasField("prefilled_tokens"):
-            sample.prefilled_tokens = max(0, sample.prompt_tokens - sample.reused_tokens)
-    if not outputs:
-        return
-    if not sample.HasField("prefill_ms"):
-        sample.prefill_ms = max(0, (outputs[0].at - reply.sent_at) * 1000 - sample.load_ms)
-    if not sample.HasField("decode_ms") and len(outputs) > 1:
-        sample.decode_ms = (outputs[-1].at - outputs[0].at) * 1000
-    if (per_token := ms_per_token(outputs, sample.completion_tokens)) is not None:
-        # A server or proxy that sends its output in a burst is no faster than its own clock says.
-        sample.decode_ms_per_token = max(per_token, reply.figures.decode_ms / sample.completion_tokens)
-    outputs = with_thinking_marked(outputs)
-    sample.ended_while_thinking = outputs[0].thinking and not answer_of(outputs).strip()
-
-
-def fill_in(sample: pb.Sample, started: float, seen: list[Output], reply: Reply | None) -> str:
-    """Add the wire's figures and the caller's times. Gives the answer that the caller saw."""
-    if reply:
-        _add_wire(sample, reply)
-    if reply and reply.outputs:  # what a chain's earlier calls showed the user is not this answer
-        seen = [output for output in seen if output.at >= reply.outputs[0].at]
-    seen = with_thinking_marked(seen)
-    if seen:
-        sample.first_output_ms = (seen[0].at - started) * 1000
-    if answer := next((output for output in seen if not output.thinking), None):
-        sample.first_answer_ms = (answer.at - started) * 1000
-    return answer_of(seen)
-
-
-async def _add_aftermath(sample: pb.Sample, backend: Backend) -> None:
-    if sample.ending == pb.ENDING_CANCELLED:
-        return  # the backend is still busy with this very turn
+async def _read_backend_state(backend: Backend) -> pb.Sample:
+    """Return what the backend says about itself after a turn, and whether it is serving someone else."""
+    state = pb.Sample()
     # A backend that is gone by now has still served this turn; the next one will find out.
     with contextlib.suppress(Failure):
-        sample.MergeFrom(await backend.observe())
+        state.MergeFrom(await backend.observe())
         if await backend.is_busy():
-            await asyncio.sleep(0.25)  # its status may lag behind our own turn
+            await asyncio.sleep(_STATUS_LAG_S)
             if await backend.is_busy():
-                sample.disturbance = "the backend was serving another client"
-
-
-def _answer_tokens(sample: pb.Sample, reply: Reply | None) -> int:
-    written = sum(len(output.text) for output in reply.outputs) if reply else 0
-    if not reply or not written:
-        return 0
-    return round((sample.completion_tokens or sample.output_cap_tokens) * len(answer_of(reply.outputs)) / written)
+                state.disturbance = "the backend was serving another client"
+    return state

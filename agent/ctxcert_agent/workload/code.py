@@ -56,9 +56,10 @@ _BODIES = (
 
 
 def functions(seed: str) -> Iterator[str]:
-    """An endless series of small functions, each ending in a blank line."""
+    """Yield small functions without end, each followed by a blank line."""
     rng = random.Random(seed)
     while True:
-        a, b = rng.sample(_NOUNS, 2)
-        body = rng.choice(_BODIES).format(a=a, b=b, n=rng.randint(2, 99))
-        yield f"def {rng.choice(_VERBS)}_{a}({a}, {b}):\n{body}\n"
+        first, second = rng.sample(_NOUNS, 2)
+        body = rng.choice(_BODIES).format(a=first, b=second, n=rng.randint(2, 99))
+        verb = rng.choice(_VERBS)
+        yield f"def {verb}_{first}({first}, {second}):\n{body}\n"

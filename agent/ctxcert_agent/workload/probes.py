@@ -46,58 +46,79 @@ _ALIASES = [
     "UPPER",
     "LOWER",
 ]
-_DEFINITION = re.compile(rf"\b({'|'.join([*itertools.chain(*_PAIRS), *_ALIASES])})\b[^=]{{0,20}}(=|:|\s\d)")
+_ANY_NAME = "|".join(itertools.chain(*_PAIRS, _ALIASES))
+_DEFINITION = re.compile(rf"\b({_ANY_NAME})\b[^=]{{0,20}}(=|:|\s\d)")
+_FOUR_DIGITS = re.compile(r"(?<![\d,])([1-9]),?(\d{3})(?!,?\d{3}\b|\d)")
 _QUESTIONS = {
     PROBE_KIND_LOOKUP: "What is the value of {0.name}? Reply with the number only.",
     PROBE_KIND_TWO_STEP: "What is the numeric value of {0.alias}? Reply with the number only.",
 }
+PROBE_KINDS = frozenset(_QUESTIONS)  # those that this agent can ask
 
 
 @dataclass(frozen=True)
-class Planted:
+class PlantedFact:
+    """A constant in a document, which the model is asked for."""
+
     name: str
-    alias: str
+    alias: str  # a second constant, which is defined as this one
     value: int
     edited_value: int  # stands nowhere in the document
-    depth: float
+    depth: float  # 0 is the first line, and 1 the last
 
     def question(self, kind: ProbeKind.ValueType) -> str:
+        """Return the question of this kind whose answer is the fact's value."""
         return _QUESTIONS[kind].format(self)
 
     def edit(self, body: str) -> str:
+        """Return the body with the edited value in place of this fact's value."""
         return body.replace(f"{self.name} = {self.value}\n", f"{self.name} = {self.edited_value}\n")
 
 
-def choose_facts(seed: str) -> list[Planted]:
+def choose_facts(seed: str) -> list[PlantedFact]:
+    """Return the facts of one document, from its first line to its last."""
     rng = random.Random(seed)
-    names = [name for pair in rng.sample(_PAIRS, FACTS_PER_DOCUMENT // 2) for name in pair]
+    pairs = rng.sample(_PAIRS, FACTS_PER_DOCUMENT // 2)
+    names = list(itertools.chain.from_iterable(pairs))
     rng.shuffle(names)
     aliases = rng.sample(_ALIASES, FACTS_PER_DOCUMENT)
-    values = rng.sample(range(1000, 10_000), 2 * FACTS_PER_DOCUMENT)
+    values = rng.sample(range(1000, 10_000), 2 * FACTS_PER_DOCUMENT)  # the second half are the edited values
     return [
-        Planted(name, aliases[i], values[i], values[-1 - i], i / (FACTS_PER_DOCUMENT - 1))
-        for i, name in enumerate(names)
+        PlantedFact(
+            name=name,
+            alias=aliases[index],
+            value=values[index],
+            edited_value=values[-1 - index],
+            depth=index / (FACTS_PER_DOCUMENT - 1),
+        )
+        for index, name in enumerate(names)
     ]
 
 
-def passages(facts: list[Planted]) -> list[str]:
-    """The text to put at each fact's depth."""
-    opposite = facts[len(facts) // 2 :] + facts[: len(facts) // 2]
+def passages(facts: list[PlantedFact]) -> list[str]:
+    """Return the text to put at each fact's depth: its definition, and the alias of a fact half a document away."""
+    half = len(facts) // 2
+    opposite_facts = facts[half:] + facts[:half]
     return [
-        f"{fact.name} = {fact.value}\n\n{other.alias} = {other.name}\n\n"
-        for fact, other in zip(facts, opposite, strict=True)
+        f"{fact.name} = {fact.value}\n\n{opposite.alias} = {opposite.name}\n\n"
+        for fact, opposite in zip(facts, opposite_facts, strict=True)
     ]
 
 
 def number_in(answer: str) -> int | None:
-    """The first four-digit number, so that listing every value earns nothing. `1,234` counts."""
-    match = re.search(r"(?<![\d,])([1-9]),?(\d{3})(?!,?\d{3}\b|\d)", answer)
-    return int(match[1] + match[2]) if match else None
+    """Return the first four-digit number, such as `1234` or `1,234`. Listing every value thus earns nothing."""
+    match = _FOUR_DIGITS.search(answer)
+    if not match:
+        return None
+    thousands, rest = match.groups()
+    return int(thousands + rest)
 
 
 def defines_a_probe_name(line: str) -> bool:
+    """Return whether a line of code seems to give a value to a name that the probes use."""
     return bool(_DEFINITION.search(line))
 
 
 def probe_digest() -> str:
+    """Return the digest of the probe set, which is one of a cell's facts."""
     return digest(json.dumps([VERSION, _PAIRS, _ALIASES, list(_QUESTIONS.values())]))

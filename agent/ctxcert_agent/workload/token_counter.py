@@ -14,79 +14,107 @@ from ctxcert_agent.wire.reply import Message
 NONCE_DIGITS = 12
 PAD = "# todo\n"
 _PIECE_CHARS = 800  # about 300 tokens, so that a piece fits the smallest window
+_PIECE_CHARS_AT_CLEAN_BREAK = 600
 _GUESSED_CHARS_PER_TOKEN = 2.8  # on the dense side for code: a guess should not overflow
+_GUESSED_TOKENS_PER_MESSAGE = 5
+_PLACEHOLDER = "?"  # stands for a message's text in a prompt that is only counted
+_PLACEHOLDER_TOKENS = 1
+_NO_COUNT = ""  # in the cache, for a prompt that the backend would not count
 
 
 def stable_context(nonce: str, body: str) -> str:
-    """The nonce comes first: a cache can serve nothing that stands after it."""
+    """Return the system message. The nonce comes first, so a cache can serve nothing after a new one."""
     return f"# {nonce}\n\n{body}# end"
 
 
 def is_clean_break(before: str, after: str) -> bool:
-    """Tokens do not span a blank line that is followed by an unindented one, so counts add up there."""
+    """Return whether counts add up across the break between two lines.
+
+    They do between a blank line and an unindented one, since no token spans that.
+    """
     return before.isspace() and not after[0].isspace()
 
 
 class TokenCounter:
-    """Where a count costs a turn, text is counted in short pieces and each piece once.
+    """Counts tokens by asking the backend, and remembers each count. It guesses if the backend will not say.
 
-    That is cheap, it cannot overflow a window, and a server that cuts long prompts still counts short ones
-    rightly, which is how the cut is found.
+    Where a count costs a turn, text is counted in short pieces and each piece once. That is cheap, and it cannot
+    overflow a window. Also, a server that cuts long prompts still counts short ones correctly, which shows the cut.
     """
 
     def __init__(self, backend: Backend, cache: Cache, limit_ms: float) -> None:
         self._limit_ms = min(limit_ms, backend.load_limit_ms)
         self._backend = backend
         self._cache = cache
-        self.estimated = False
+        self.estimated = False  # whether any count so far was a guess
 
-    async def frame(self) -> int:
-        """What surrounds the body and the user's text: the template, the nonce and the closing line."""
-        return await self._count("") - 1
+    async def template_tokens(self) -> int:
+        """Return the size of what surrounds the body and the user's text: template, nonce and closing line."""
+        return await self._count("") - _PLACEHOLDER_TOKENS
 
-    async def turn_frame(self) -> int:
-        """What the template adds for each further exchange."""
-        more = (Message(role="assistant", content="?"), Message(role="user", content="?"))
-        return await self._count("", more) - await self._count("") - 2
+    async def turn_frame_tokens(self) -> int:
+        """Return what the template adds for each further exchange."""
+        exchange = (Message(role="assistant", content=_PLACEHOLDER), Message(role="user", content=_PLACEHOLDER))
+        return await self._count("", exchange) - await self._count("") - 2 * _PLACEHOLDER_TOKENS
 
     async def pad_tokens(self) -> float:
-        """What one PAD costs among others."""
+        """Return the size of one PAD line among others."""
         return await self.tokens(PAD * 8) / 8
 
     async def tokens(self, text: str) -> int:
-        empty = await self._count("")
+        """Return how many tokens the text adds to a prompt."""
+        empty_tokens = await self._count("")
         pieces = [text] if self._backend.counts_for_free else _pieces(text)
-        return sum([await self._count(piece) - empty for piece in pieces])
+        total = 0
+        for piece in pieces:
+            total += await self._count(piece) - empty_tokens
+        return total
 
-    async def _count(self, body: str, more: Sequence[Message] = ()) -> int:
-        system = stable_context("7" * NONCE_DIGITS, body)
-        messages = [Message(role="system", content=system), Message(role="user", content="?"), *more]
+    async def _count(self, body: str, later_messages: Sequence[Message] = ()) -> int:
+        """Return the size of a whole prompt whose stable context has this body."""
+        messages = [
+            Message(role="system", content=stable_context("7" * NONCE_DIGITS, body)),
+            Message(role="user", content=_PLACEHOLDER),
+            *later_messages,
+        ]
         key = repr(messages)
-        if (count := self._cache.get(key)) is None:
-            count = "" if self.estimated else str(await self._ask(messages) or "")
+        count = self._cache.get(key)
+        if count is None:
+            count = await self._ask_backend(messages)
             self._cache.put(key, count)
-        if count:
-            return int(count)
-        self.estimated = True
-        return sum(5 + math.ceil(len(message["content"]) / _GUESSED_CHARS_PER_TOKEN) for message in messages)
+        if count == _NO_COUNT:
+            self.estimated = True
+            return _guess(messages)
+        return int(count)
 
-    async def _ask(self, messages: Sequence[Message]) -> int | None:
+    async def _ask_backend(self, messages: Sequence[Message]) -> str:
+        """Return the backend's count as the cache holds it. A backend that gave none once is not asked again."""
+        if self.estimated:
+            return _NO_COUNT
         try:
             async with asyncio.timeout(self._limit_ms / 1000):
-                return await self._backend.count(messages)
+                count = await self._backend.count(messages)
         except TimeoutError:
             message = f"a short prompt got no answer within {format_ms(self._limit_ms)}"
             raise Failure(ERROR_KIND_TIMEOUT, message) from None
+        return str(count) if count else _NO_COUNT
+
+
+def _guess(messages: Sequence[Message]) -> int:
+    text_tokens = sum(math.ceil(len(message["content"]) / _GUESSED_CHARS_PER_TOKEN) for message in messages)
+    return text_tokens + len(messages) * _GUESSED_TOKENS_PER_MESSAGE
 
 
 def _pieces(text: str) -> Iterator[str]:
-    """Cut from the front, so that two texts with the same start share their pieces."""
-    piece, previous = "", ""
+    """Cut text into short pieces of whole lines, from the front, so that texts with one start share their pieces."""
+    piece = ""
+    previous_line = ""
     for line in text.splitlines(keepends=True):
-        clean = is_clean_break(previous, line)
-        if len(piece) >= (_PIECE_CHARS * 3 // 4 if clean else _PIECE_CHARS):
+        enough_chars = _PIECE_CHARS_AT_CLEAN_BREAK if is_clean_break(previous_line, line) else _PIECE_CHARS
+        if len(piece) >= enough_chars:
             yield piece
             piece = ""
-        piece, previous = piece + line, line
+        piece += line
+        previous_line = line
     if piece:
         yield piece

@@ -37,8 +37,8 @@ async def test_an_own_chain_gets_the_stable_context_and_loses_its_tools_and_othe
         async def tokens(self, text):
             return len(text)
 
-    longest = await chain.level(Characters())
-    routing, brief, long = chain.carrying("# 123\n\ncode# end", "m", 32)["tasks"]
+    longest = await chain.pad_instructions(Characters())
+    routing, brief, long = chain.with_stable_context("# 123\n\ncode# end", "m", 32)["tasks"]
 
     assert (routing["system_instruction"], "models" in routing["execute_config"]) == ("Classify.", False)
     assert brief["system_instruction"].startswith("# 123\n\nBe brief.\n\n")

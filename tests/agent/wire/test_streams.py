@@ -12,7 +12,7 @@ from ctxcert_agent.backends.ollama import OllamaStream
 from ctxcert_agent.backends.openai import CompletionStream
 from ctxcert_agent.wire.http_stream import HttpDecoder
 from ctxcert_agent.wire.reply import Output, Reply, answer_of, ms_per_token, with_thinking_marked
-from ctxcert_agent.worker.turn import fill_in
+from ctxcert_agent.worker.figures import seen_answer, wire_figures
 
 RECORDED = Path(__file__).parents[2] / "recordings" / "engines"
 
@@ -36,8 +36,9 @@ def read(*frames, stream_type=CompletionStream, status=200):
 
 
 def sample_of(reply):
-    sample = pb.Sample()
-    fill_in(sample, 0, reply.outputs, reply)
+    answer = seen_answer(reply.outputs, 0, reply)
+    sample = pb.Sample(first_output_ms=answer.first_output_ms, first_answer_ms=answer.first_answer_ms)
+    sample.MergeFrom(wire_figures(reply, stable_tokens=0, load_ms=None))
     return sample
 
 

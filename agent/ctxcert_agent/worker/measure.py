@@ -1,0 +1,117 @@
+"""Carrying out one run: connect to the backend, size the prompts, take the steps and pass on the samples."""
+
+import gc
+import itertools
+
+from ctxcert.errors import ConfigError
+from ctxcert.facts import text_of
+from ctxcert.tiers import RESERVE_TOKENS
+from ctxcert.v1 import sample_pb2 as pb
+from ctxcert.v1.run_pb2 import Run
+from ctxcert_agent.backends.base import Backend
+from ctxcert_agent.backends.registry import connect
+from ctxcert_agent.cache import Cache
+from ctxcert_agent.callers.chain import Chain
+from ctxcert_agent.callers.registry import callers_for
+from ctxcert_agent.failure import Failure
+from ctxcert_agent.hardware.readings import Monitor
+from ctxcert_agent.wire.redact import api_key, without_key, without_quotes
+from ctxcert_agent.worker.assignment import Assignment
+from ctxcert_agent.worker.idle import busy_limit_ms, wait_until_idle
+from ctxcert_agent.worker.steps import needs_timed_prompts, take_step
+from ctxcert_agent.worker.stream import OnSample, RunContext, Stream
+from ctxcert_agent.workload import code
+from ctxcert_agent.workload.own_code import read_code
+from ctxcert_agent.workload.prompts import Prompts
+from ctxcert_agent.workload.settings import WorkloadSettings
+from ctxcert_agent.workload.sizing import PromptSizer
+from ctxcert_agent.workload.token_counter import TokenCounter
+
+_SHORT_PROMPT_TOKENS = 512
+
+
+async def carry_out(assignment: Assignment, on_sample: OnSample) -> pb.Error | None:
+    """Carry out a run, and return the error that ended it early, if any.
+
+    What comes out may leave the host: the samples are numbered, and no error holds the API key or the operator's text.
+    """
+    target = assignment.target
+    try:
+        key = api_key(target)
+        chain = Chain(target.chain)
+        own_code = read_code(target.context_dir) if target.context_dir else ""
+    except ConfigError as error:
+        return Failure(pb.ERROR_KIND_SETUP, str(error)).as_error()
+    indexes = itertools.count()
+
+    def redacted(error: pb.Error) -> pb.Error:
+        message = without_key(error.message, key)
+        message = without_quotes(message, chain.instructions + own_code)
+        return pb.Error(kind=error.kind, message=message)
+
+    def pass_on(sample: pb.Sample) -> None:
+        outgoing = pb.Sample(run_id=assignment.run.id, index=next(indexes))
+        outgoing.MergeFrom(sample)
+        if sample.HasField("error"):
+            outgoing.error.CopyFrom(redacted(sample.error))
+        on_sample(outgoing)
+
+    try:
+        await measure(assignment, chain, own_code, pass_on)
+    except Failure as failure:
+        return redacted(failure.as_error())
+    return None
+
+
+async def measure(assignment: Assignment, chain: Chain, own_code: str, on_sample: OnSample) -> None:
+    """Take the steps of a run, and report each turn's sample. Raises Failure if the run cannot go on."""
+    run = assignment.run
+    cell = assignment.cell
+    async with connect(assignment.target) as backend:
+        await wait_until_idle(backend, busy_limit_ms(run))
+        window_tokens = await _window_to_fill(backend, run.tier_tokens)
+        counts = Cache(assignment.cache_dir / f"counts-{cell.id}.jsonl")
+        counter = TokenCounter(backend, counts, run.untimed_limit_ms)
+        contenox_version = text_of(cell.facts, "contenox_version")
+        async with callers_for(backend, contenox_version, chain, assignment.scratch, counter) as callers:
+            prompts = await _size_prompts(run, counter, window_tokens, callers.added_tokens, own_code)
+            await backend.release()
+            gc.freeze()  # no long collection in the middle of a turn
+            with Monitor(assignment.pids, cell.devices) as monitor:
+                context = RunContext(run=run, backend=backend, prompts=prompts, monitor=monitor, on_sample=on_sample)
+                stream = Stream(context, callers.all, run.nonce)
+                for step in run.steps:
+                    await take_step(stream, step)
+
+
+async def _window_to_fill(backend: Backend, tier_tokens: int) -> int:
+    """Get the backend ready, and return how many tokens a turn is to fill.
+
+    That is the tier, or the backend's window if that is smaller by no more than contenox's reserve. Any other
+    shortfall has to show in the samples.
+    """
+    window_tokens = await backend.begin(tier_tokens)
+    if window_tokens and 0 < tier_tokens - window_tokens <= RESERVE_TOKENS:
+        return window_tokens
+    return tier_tokens
+
+
+async def _size_prompts(
+    run: Run, counter: TokenCounter, window_tokens: int, added_tokens: int, own_code: str
+) -> Prompts:
+    """Return the prompts that the run's steps need. The operator's code comes first, and generated code fills up."""
+    workload = WorkloadSettings.from_message(run.workload)
+    if run.short_context:
+        window_tokens = min(window_tokens, _SHORT_PROMPT_TOKENS + added_tokens + workload.output_tokens)
+        facts_seed = f"{workload.seed} short"
+    else:
+        facts_seed = f"{workload.seed} {run.tier_tokens}"
+    sizer = PromptSizer(
+        counter,
+        workload,
+        facts_seed=facts_seed,
+        window_tokens=window_tokens,
+        filler=itertools.chain([own_code], code.functions(str(workload.seed))),
+    )
+    documents = {step.document for step in run.steps}
+    return await sizer.size(added_tokens, documents, with_timed=needs_timed_prompts(run.steps))

@@ -1,0 +1,213 @@
+"""Sizing a tier's prompts with the backend's own token counts, so that each kind of turn fills the tier."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Awaitable, Callable, Iterator
+from typing import NamedTuple
+
+from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP, PROBE_KIND_TWO_STEP
+from ctxcert_agent.failure import Failure
+from ctxcert_agent.workload import code, probes
+from ctxcert_agent.workload.prompts import (
+    PRIMING,
+    SUFFIX_TAG_DIGITS,
+    Document,
+    Prompts,
+    SizedText,
+    TimedPrompts,
+    suffix_text,
+)
+from ctxcert_agent.workload.settings import WorkloadSettings
+from ctxcert_agent.workload.token_counter import TokenCounter, is_clean_break
+
+_SUFFIX_SOURCES = 4
+_CLOSE_ENOUGH_TOKENS = 10
+_FIRST_GUESS_TOKENS_PER_ITEM = 12.0
+
+
+class _Part(NamedTuple):
+    """One item of a document: a line of filler, or a passage with planted facts."""
+
+    text: str
+    planted: bool
+
+
+class _LaidOutDocument(NamedTuple):
+    document: Document
+    parts: list[_Part]
+
+
+class _LazyLines:
+    """The first lines of an endless source, drawn as they are needed."""
+
+    def __init__(self, source: Iterator[str]) -> None:
+        self._source = (line for block in source for line in block.splitlines(keepends=True))
+        self._lines: list[str] = []
+
+    def first(self, count: int) -> list[str]:
+        missing = max(0, count - len(self._lines))
+        self._lines += itertools.islice(self._source, missing)
+        return self._lines[:count]
+
+    def text_of_first(self, count: int) -> str:
+        return "".join(self.first(count))
+
+
+class PromptSizer:
+    """Makes the prompts of one run. All are sized before the first turn: on some backends a count empties the cache."""
+
+    def __init__(
+        self,
+        counter: TokenCounter,
+        workload: WorkloadSettings,
+        *,
+        facts_seed: str,
+        window_tokens: int,
+        filler: Iterator[str],
+    ) -> None:
+        self._counter = counter
+        self._workload = workload
+        self._facts_seed = facts_seed
+        self._window_tokens = window_tokens
+        self._filler = _LazyLines(filler)
+
+    async def size(self, added_tokens: int, documents: set[int], *, with_timed: bool) -> Prompts:
+        """Return the prompts: these documents and the first, and the timed prompts if they are asked for."""
+        template_tokens = await self._counter.template_tokens()
+        priming = SizedText(PRIMING, await self._counter.tokens(PRIMING))
+        # The margin covers the token or two by which counts of parts may differ from that of the whole.
+        margin_tokens = max(16, self._window_tokens // 256)
+        prompt_tokens = self._window_tokens - self._workload.output_tokens - margin_tokens
+        room_tokens = prompt_tokens - template_tokens - added_tokens
+
+        laid_out = {}
+        for index in sorted(documents | {0}):
+            laid_out[index] = await self._lay_out_document(index, room_tokens)
+        timed = None
+        if with_timed:
+            timed = await self._size_timed(laid_out[0].parts, room_tokens)
+        return Prompts(
+            workload=self._workload,
+            template_tokens=template_tokens,
+            added_tokens=added_tokens,
+            tokens_estimated=self._counter.estimated,
+            priming=priming,
+            documents={index: each.document for index, each in laid_out.items()},
+            timed_if_sized=timed,
+        )
+
+    async def _lay_out_document(self, index: int, room_tokens: int) -> _LaidOutDocument:
+        """Return a probe document that fills the room together with one question."""
+        facts = probes.choose_facts(f"{self._facts_seed} {index}")
+        passages = probes.passages(facts)
+        question_tokens = await self._counter.tokens(facts[0].question(PROBE_KIND_TWO_STEP))
+        planted_tokens = await self._counter.tokens("".join(passages))
+        if planted_tokens + question_tokens > room_tokens:
+            message = f"a window of {self._window_tokens} has no room for the probes; use a larger first tier"
+            raise Failure(ERROR_KIND_SETUP, message)
+
+        async def tokens_with(line_count: int) -> int:
+            return planted_tokens + await self._counter.tokens(self._filler.text_of_first(line_count))
+
+        line_count = await _most_that_fit(tokens_with, room_tokens - question_tokens)
+        parts = _plant(self._filler.first(line_count), facts, passages)
+        body = SizedText(_text_of(parts), await tokens_with(line_count))
+        return _LaidOutDocument(Document(body, facts, question_tokens), parts)
+
+    async def _size_timed(self, parts: list[_Part], room_tokens: int) -> TimedPrompts:
+        """Return the timed prompts, whose bodies are cut from the document with these parts."""
+        workload = self._workload
+        pad_tokens = await self._counter.pad_tokens()
+        turn_frame_tokens = await self._counter.turn_frame_tokens()
+        suffix_sources = [await self._size_suffix_source(index) for index in range(_SUFFIX_SOURCES)]
+        exchange_tokens = workload.suffix_tokens + workload.output_tokens + turn_frame_tokens
+        planned_conversation_tokens = (workload.history_turns - 1) * exchange_tokens + workload.suffix_tokens
+        body = await self._start_of(parts, room_tokens - workload.suffix_tokens)
+        history_body = await self._start_of(parts, room_tokens - planned_conversation_tokens)
+        return TimedPrompts(
+            body=body,
+            history_body=history_body,
+            conversation_tokens=room_tokens - history_body.tokens,
+            turn_frame_tokens=turn_frame_tokens,
+            suffix_tokens=workload.suffix_tokens,
+            suffix_sources=itertools.cycle(suffix_sources),
+            pad_tokens=pad_tokens,
+        )
+
+    async def _size_suffix_source(self, index: int) -> SizedText:
+        """Return as much code as fits one suffix, with the size of that whole suffix."""
+        lines = _LazyLines(code.functions(f"{self._workload.seed} suffix {index}"))
+        stand_in_tag = "7" * SUFFIX_TAG_DIGITS
+
+        async def tokens_with(line_count: int) -> int:
+            return await self._counter.tokens(suffix_text(stand_in_tag, lines.text_of_first(line_count)))
+
+        line_count = await _most_that_fit(tokens_with, self._workload.suffix_tokens)
+        return SizedText(lines.text_of_first(line_count), await tokens_with(line_count))
+
+    async def _start_of(self, parts: list[_Part], limit_tokens: int) -> SizedText:
+        """Return as much of a document's start as fits the limit."""
+
+        async def tokens_with(part_count: int) -> int:
+            # Counted apart, so that the filler's pieces are those of every other document.
+            filler = _text_of([part for part in parts[:part_count] if not part.planted])
+            planted = _text_of([part for part in parts[:part_count] if part.planted])
+            return await self._counter.tokens(filler) + await self._counter.tokens(planted)
+
+        part_count = await _most_that_fit(tokens_with, limit_tokens, available=len(parts))
+        return SizedText(_text_of(parts[:part_count]), await tokens_with(part_count))
+
+
+def _text_of(parts: list[_Part]) -> str:
+    return "".join(part.text for part in parts)
+
+
+def _plant(lines: list[str], facts: list[probes.PlantedFact], passages: list[str]) -> list[_Part]:
+    """Return the lines, with each fact's passage put in at the fact's depth."""
+    parts = [_Part(line, planted=False) for line in lines]
+    placed = list(zip(_positions(lines, facts), passages, strict=True))
+    for position, passage in reversed(placed):  # from the end, so that earlier positions stay right
+        parts.insert(position, _Part(passage, planted=True))
+    return parts
+
+
+def _positions(lines: list[str], facts: list[probes.PlantedFact]) -> list[int]:
+    """Return, for each fact, the index of the line that it stands before: a clean break near its depth, if any."""
+    breaks = [index for index in range(1, len(lines)) if is_clean_break(lines[index - 1], lines[index])]
+    reach = max(8, len(lines) // 50)
+    positions = []
+    for fact in facts:
+        ideal = round(fact.depth * len(lines))
+        after = bisect.bisect_left(breaks, ideal)
+        neighbours = breaks[max(0, after - 1) : after + 1]
+        candidates = [0, *neighbours, len(lines)]
+        nearest = min(candidates, key=lambda position: abs(position - ideal))
+        positions.append(nearest if abs(nearest - ideal) <= reach else ideal)
+    return sorted(positions)
+
+
+async def _most_that_fit(
+    tokens_with: Callable[[int], Awaitable[int]], limit_tokens: int, available: float = math.inf
+) -> int:
+    """Return a number of items whose size is just within the limit.
+
+    It searches by interpolation, which takes few tries, since each try may cost a turn.
+    """
+    fitting = 0
+    fitting_tokens = await tokens_with(0)
+    too_many = available + 1
+    tokens_per_item = _FIRST_GUESS_TOKENS_PER_ITEM
+    while too_many - fitting > 1 and limit_tokens - fitting_tokens > _CLOSE_ENOUGH_TOKENS:
+        more = max(1, (limit_tokens - fitting_tokens) // tokens_per_item)
+        count = int(min(fitting + more, too_many - 1))
+        tokens = await tokens_with(count)
+        tokens_per_item = max(1.0, (tokens - fitting_tokens) / (count - fitting))
+        if tokens <= limit_tokens:
+            fitting = count
+            fitting_tokens = tokens
+        else:
+            too_many = count
+        if fitting > 4 * limit_tokens:
+            raise Failure(ERROR_KIND_SETUP, "the backend's token count does not grow with the prompt")
+    return fitting
