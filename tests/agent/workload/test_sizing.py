@@ -1,0 +1,77 @@
+"""Sizing prompts, with a counter whose tokens are three characters each."""
+
+import hashlib
+
+import pytest
+
+from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP
+from ctxcert_agent.failure import Failure
+from ctxcert_agent.workload import code
+from ctxcert_agent.workload.settings import WorkloadSettings
+from ctxcert_agent.workload.sizing import PromptSizer
+
+WORKLOAD = WorkloadSettings(output_tokens=16, suffix_tokens=64, history_turns=3, seed=1)
+
+
+class ByCharacters:
+    estimated = False
+
+    async def template_tokens(self):
+        return 20
+
+    async def turn_frame_tokens(self):
+        return 6
+
+    async def pad_tokens(self):
+        return 2.5
+
+    async def tokens(self, text):
+        return len(text) // 3
+
+
+class Stuck(ByCharacters):
+    async def tokens(self, text):
+        return 0
+
+
+async def sized(window_tokens, counter=None):
+    sizer = PromptSizer(
+        counter or ByCharacters(),
+        WORKLOAD,
+        facts_seed="1 2048",
+        window_tokens=window_tokens,
+        filler=code.functions("1"),
+    )
+    return await sizer.size(0, {1}, with_timed=True)
+
+
+async def test_the_generated_text_is_that_of_release_0_2_0():
+    """Stored samples are comparable only while this holds. A change needs a new `probes.VERSION`."""
+    prompts = await sized(2048)
+
+    bodies = [prompts.documents[0].body, prompts.documents[1].body, prompts.timed.body, prompts.timed.history_body]
+    texts = [body.text for body in bodies]
+    for _ in range(4):
+        _random_tag, _, suffix = prompts.timed.next_suffix().text.partition(":")
+        texts.append(suffix)
+    assert hashlib.sha256("".join(texts).encode()).hexdigest()[:16] == "4da7b847bdd1777a"
+
+
+async def test_the_timed_bodies_are_starts_of_the_first_document():
+    prompts = await sized(4096)
+
+    timed = prompts.timed
+    assert prompts.documents[0].body.text.startswith(timed.body.text)
+    assert timed.body.text.startswith(timed.history_body.text)
+    assert 0 < timed.history_body.tokens < timed.body.tokens
+
+
+@pytest.mark.parametrize(
+    ("window_tokens", "counter", "message"),
+    [(128, ByCharacters(), "no room for the probes"), (512, Stuck(), "does not grow with the prompt")],
+)
+async def test_what_cannot_be_sized_is_a_set_up_failure(window_tokens, counter, message):
+    with pytest.raises(Failure, match=message) as caught:
+        await sized(window_tokens, counter)
+
+    assert caught.value.kind == ERROR_KIND_SETUP
