@@ -6,14 +6,15 @@ import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 from cryptography import x509
 
 from ctxcert.errors import ExpectedError
 from ctxcert.messages import label
-from ctxcert.rpc.network import USER_KEY
+from ctxcert.rpc.constants import USER_KEY
+from ctxcert.rpc.refusals import REMOVED_METADATA
 from ctxcert.text.times import format_moment
 from ctxcert.trust.identity import subject_part
 from ctxcert.v1 import admin_service_pb2
@@ -24,6 +25,7 @@ from ctxcert_aggregator.store.db.core import EVERY_NODE, WORK, Refused, Store, S
 Context = grpc.aio.ServicerContext[Any, Any]
 
 _MEMBERS = {ROLE_AGENT, ROLE_READER, ROLE_ADMIN}
+_ADMIN_METHODS = admin_service_pb2.DESCRIPTOR.services_by_name["AdminService"].methods
 ROLES = {
     "/ctxcert.v1.IdentityService/Join": {ROLE_UNSPECIFIED},
     "/ctxcert.v1.IdentityService/Renew": _MEMBERS,
@@ -32,16 +34,19 @@ ROLES = {
     "/grpc.health.v1.Health/Check": _MEMBERS,
     "/grpc.health.v1.Health/Watch": _MEMBERS,
     "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": _MEMBERS,
-    **{f"/ctxcert.v1.CertificateService/{name}": _MEMBERS for name in ("Get", "List", "Pick", "Watch", "ListKeys")},
-    **{
-        f"/ctxcert.v1.AdminService/{method.name}": {ROLE_ADMIN}
-        for method in admin_service_pb2.DESCRIPTOR.services_by_name["AdminService"].methods
-    },
+    "/ctxcert.v1.CertificateService/Get": _MEMBERS,
+    "/ctxcert.v1.CertificateService/List": _MEMBERS,
+    "/ctxcert.v1.CertificateService/Pick": _MEMBERS,
+    "/ctxcert.v1.CertificateService/Watch": _MEMBERS,
+    "/ctxcert.v1.CertificateService/ListKeys": _MEMBERS,
+    **{f"/ctxcert.v1.AdminService/{method.name}": {ROLE_ADMIN} for method in _ADMIN_METHODS},
 }
 
 
 @dataclass(frozen=True)
 class Peer:
+    """Who is calling. With no role, it is a stranger."""
+
     name: str = ""
     role: Role.ValueType = ROLE_UNSPECIFIED
     enrolment: str = ""  # empty without an identity
@@ -53,109 +58,136 @@ Identify = Callable[[Context], Awaitable[Peer]]
 
 
 async def stranger(context: Context) -> Peer:
+    """Identify a caller on the port for joining, where nobody has an identity."""
     return Peer()
 
 
 async def local_admin(context: Context) -> Peer:
-    """Whoever can open the socket in the state directory could as well read the CA's key. The name is their word."""
-    user = next((str(value) for key, value in context.invocation_metadata() or () if key == USER_KEY), "")
-    return Peer(f"local:{user[:64]}", ROLE_ADMIN)
+    """Identify a caller on the socket in the state directory as an admin, under the name that it gives.
+
+    Whoever can open that socket could as well read the CA's key.
+    """
+    metadata = context.invocation_metadata() or ()
+    user = next((str(value) for key, value in metadata if key == USER_KEY), "")
+    return Peer(name=f"local:{user[:64]}", role=ROLE_ADMIN)
 
 
 def by_identity(store: Store) -> Identify:
-    """Those who were let in are remembered until the store announces a change to their node."""
-    admitted: dict[bytes, Peer] = {}
-    changes = 0
+    """Return a function that identifies callers by their TLS certificates."""
+    return _Admissions(store).identify
 
-    def forget(node: str) -> None:
-        nonlocal changes
+
+class _Admissions:
+    """The callers that were let in. Each is remembered until the store announces a change to its node."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._by_pem: dict[bytes, Peer] = {}
+        self._changes = 0
+        store.listeners.append(self._forget)
+
+    def _forget(self, node: str) -> None:
         if node == WORK:
             return
-        changes += 1
-        for pem in [pem for pem, caller in admitted.items() if node in (caller.name, EVERY_NODE)]:
-            del admitted[pem]
+        self._changes += 1
+        changed = [pem for pem, caller in self._by_pem.items() if node in (caller.name, EVERY_NODE)]
+        for pem in changed:
+            del self._by_pem[pem]
 
-    async def identify(context: Context) -> Peer:
+    async def identify(self, context: Context) -> Peer:
         [pem] = context.auth_context()["x509_pem_cert"]
-        if not store.hears_all or not (caller := admitted.get(pem)):
-            before, caller = changes, await look_up(pem)
-            if before == changes:
-                admitted[pem] = caller
+        caller = self._by_pem.get(pem)
+        if caller is None or not self._store.hears_all:
+            changes_before = self._changes
+            caller = await self._look_up(pem)
+            if self._changes == changes_before:  # otherwise it may have been removed meanwhile
+                self._by_pem[pem] = caller
         check_expiry(caller)
         return caller
 
-    async def look_up(pem: bytes) -> Peer:
+    async def _look_up(self, pem: bytes) -> Peer:
         certificate = x509.load_pem_x509_certificate(pem)
         name = subject_part(certificate, x509.NameOID.COMMON_NAME)
         enrolment = subject_part(certificate, x509.NameOID.SERIAL_NUMBER)
-        member = await members.admit(store, name, enrolment)
-        return Peer(name, member.role, enrolment, certificate.not_valid_after_utc)
-
-    store.listeners.append(forget)
-    return identify
+        member = await members.admit(self._store, name, enrolment)
+        return Peer(name=name, role=member.role, enrolment=enrolment, expires=certificate.not_valid_after_utc)
 
 
 def check_expiry(caller: Peer) -> None:
-    """TLS looks only at the handshake, and a connection can outlive its identity."""
+    """Refuse a caller whose identity has expired. TLS checks only at the handshake, and a connection lasts longer."""
     if caller.expires and caller.expires <= datetime.now(UTC):
         raise Refused(f"the identity of {caller.name} expired at {format_moment(caller.expires)}; join again")
 
 
+async def refuse(context: Context, code: grpc.StatusCode, error: ExpectedError) -> NoReturn:
+    """End a call with an error's text. A removed node also gets the metadata that says so."""
+    metadata = REMOVED_METADATA if isinstance(error, members.NodeRemoved) else ()
+    await context.abort(code, str(error), metadata)
+
+
 async def readmit(store: Store, caller: Peer, context: Context) -> None:
-    """For a stream, which can outlast its caller's place in the fleet."""
+    """Check the caller of a stream again, and end the call if it is no longer a member."""
     try:
         check_expiry(caller)
         if caller.enrolment:
             await members.admit(store, caller.name, caller.enrolment)
     except Refused as refusal:
-        await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(refusal))
+        await refuse(context, grpc.StatusCode.UNAUTHENTICATED, refusal)
 
 
-async def _begun(messages: AsyncIterator[Any]) -> AsyncIterator[Any]:
-    """Wait for the first message. A client whose write meets our refusal is told "internal error", and not why."""
+async def _once_begun(messages: AsyncIterator[Any]) -> AsyncIterator[Any]:
+    """Wait for the first message, and return all the messages, that one included.
+
+    A client whose first write meets our refusal is told "internal error", and not why.
+    """
     first = await anext(messages, None)
 
-    async def whole() -> AsyncIterator[Any]:
+    async def all_messages() -> AsyncIterator[Any]:
         if first is not None:
             yield first
             async for message in messages:
                 yield message
 
-    return whole()
+    return all_messages()
 
 
 class Guard(grpc.aio.ServerInterceptor):
-    """Also turns the expected errors into statuses."""
+    """Checks the caller's role before each call, and turns expected errors into statuses."""
 
     def __init__(self, identify: Identify) -> None:
         self._identify = identify
-        self._guarded: dict[str, Any] = {}  # by method
+        self._guarded: dict[str, Any] = {}  # handlers by method
 
     async def intercept_service(self, continuation: Any, handler_call_details: grpc.HandlerCallDetails) -> Any:
         method = handler_call_details.method
-        if method not in self._guarded and (handler := await continuation(handler_call_details)):
-            self._guarded[method] = self._around(method, handler)
+        if method not in self._guarded:
+            handler = await continuation(handler_call_details)
+            if handler:
+                self._guarded[method] = self._guard(method, handler)
         return self._guarded.get(method)
 
-    def _around(self, method: str, handler: Any) -> Any:
-        streams = (handler.request_streaming, handler.response_streaming)
-        kind = "_".join("stream" if each else "unary" for each in streams)
+    def _guard(self, method: str, handler: Any) -> Any:
+        """Return a handler that admits the caller before it calls this one."""
+        request_kind = "stream" if handler.request_streaming else "unary"
+        response_kind = "stream" if handler.response_streaming else "unary"
+        kind = f"{request_kind}_{response_kind}"
+        serve = getattr(handler, kind)
 
         async def guarded(request: Any, context: Context) -> Any:
             if handler.request_streaming:
-                request = await _begun(aiter(request))
+                request = await _once_begun(aiter(request))
             try:
                 peer.set(await self._admit(method, context))
-                reply = getattr(handler, kind)(request, context)
+                reply = serve(request, context)
                 if not inspect.isasyncgen(reply):
                     return await reply
                 async with contextlib.aclosing(reply):
                     async for message in reply:
                         await context.write(message)
             except StoreFailed as error:
-                await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+                await refuse(context, grpc.StatusCode.UNAVAILABLE, error)
             except ExpectedError as error:
-                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+                await refuse(context, grpc.StatusCode.INVALID_ARGUMENT, error)
 
         return handler._replace(**{kind: guarded})
 
@@ -163,8 +195,9 @@ class Guard(grpc.aio.ServerInterceptor):
         try:
             caller = await self._identify(context)
         except Refused as refusal:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(refusal))
+            await refuse(context, grpc.StatusCode.UNAUTHENTICATED, refusal)
         if caller.role not in ROLES.get(method, ()):
             who = f"{caller.name} has the role {label(Role, caller.role)}, which" if caller.role else "a stranger"
-            await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"{who} may not call {method.rpartition('/')[2]}")
+            _, _, method_name = method.rpartition("/")
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"{who} may not call {method_name}")
         return caller

@@ -13,10 +13,10 @@ from ctxcert.v1.agent_service_pb2_grpc import AgentServiceServicer
 from ctxcert.v1.run_pb2 import RunEnd
 from ctxcert.v1.sample_pb2 import ERROR_KIND_CELL_CHANGED, Error, Sample
 from ctxcert_aggregator.judge.intake import nonsense_in, problem_with_inventory
-from ctxcert_aggregator.rpc.access import Context, Peer, check_expiry, peer
+from ctxcert_aggregator.rpc.access import Context, Peer, check_expiry, peer, refuse
 from ctxcert_aggregator.scheduler.loop import Scheduler
 from ctxcert_aggregator.scheduler.sessions import Session, Sessions
-from ctxcert_aggregator.store import cells, members, runs
+from ctxcert_aggregator.store import deliveries, inventories, members, nodes, presence, runs
 from ctxcert_aggregator.store.db.core import Refused, Store
 
 log = structlog.get_logger()
@@ -33,32 +33,36 @@ class Agents(AgentServiceServicer):
 
     async def Work(self, request_iterator: AsyncIterator[AgentMessage], context: Context) -> None:  # type: ignore[override]
         messages = aiter(request_iterator)
-        hello = (await anext(messages, AgentMessage())).hello
+        first = await anext(messages, AgentMessage())
+        hello = first.hello
         caller = peer.get(Peer())  # there is none on the private socket of `ctxcert certify`
         session = await self._greet(hello, caller, context)
         receiver = asyncio.create_task(self._receive(hello.node, caller, session, messages))
-        receiver.add_done_callback(lambda _: session.outbox.put_nowait(""))
+        receiver.add_done_callback(lambda _: session.outbox.put_nowait(None))
         try:
-            while not isinstance(message := await session.outbox.get(), str):
-                await context.write(message)
-            if message:
-                await context.abort(grpc.StatusCode.ABORTED, message)
-            await receiver
+            while (outgoing := await session.outbox.get()) is not None:
+                if isinstance(outgoing, Refused):
+                    await refuse(context, grpc.StatusCode.ABORTED, outgoing)
+                else:
+                    await context.write(outgoing)
+            await receiver  # which raises whatever ended it
         finally:
             receiver.cancel()
             self._leave(hello.node, session)
             log.info("agent left", node=hello.node)
 
     async def _greet(self, hello: Hello, caller: Peer, context: Context) -> Session:
+        """Open a session for the agent that sent this hello, or refuse the agent."""
         if not hello.node or not 0 < hello.check_interval_s <= _LONGEST_INTERVAL_S:
             raise Refused("the first message must be a hello with a node and a check interval")
         if caller.name and hello.node != caller.name:
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"{caller.name} may not speak for {hello.node[:64]}")
         if not caller.name:
-            await members.add_local_node(self._store, hello.node)
-        session, earlier = Session(hello.process, caller.enrolment), self._sessions.get(hello.node)
+            await nodes.add_local(self._store, hello.node)
+        session = Session(process=hello.process, enrolment=caller.enrolment)
+        earlier = self._sessions.get(hello.node)
         has_rival = earlier is not None and earlier.process != hello.process
-        if not has_rival:  # the place is taken before the first await, so that two cannot both find it free
+        if not has_rival:  # the place is taken with no await in between, so that two cannot both find it free
             self._sessions.hang_up(hello.node, "the agent opened another stream")
             self._sessions[hello.node] = session
         now = datetime.now(UTC)
@@ -67,7 +71,7 @@ class Agents(AgentServiceServicer):
         try:
             if caller.name:  # a removal just before this found no session to hang up on
                 await members.admit(self._store, caller.name, caller.enrolment)
-            if refusal := await members.greet(self._store, hello, has_rival, now):
+            if refusal := await presence.greet(self._store, hello, has_rival, now):
                 log.warning("agent refused", node=hello.node, peer=context.peer(), reason=refusal)
                 await context.abort(grpc.StatusCode.ALREADY_EXISTS, refusal)
         except BaseException:
@@ -82,6 +86,7 @@ class Agents(AgentServiceServicer):
             self._scheduler.wake()
 
     async def _receive(self, node: str, caller: Peer, session: Session, messages: AsyncIterator[AgentMessage]) -> None:
+        """Store what the agent sends, in order, until its stream ends or another takes its place."""
         async for message in messages:
             check_expiry(caller)
             if self._sessions.get(node) is not session:
@@ -89,29 +94,32 @@ class Agents(AgentServiceServicer):
             if message.HasField("inventory"):
                 await self._take_inventory(node, session, message.inventory)
             elif message.HasField("sample"):
-                session.send(AggregatorMessage(ack=await self._take_sample(node, message.sample)))
+                ack = await self._take_sample(node, message.sample)
+                session.send(AggregatorMessage(ack=ack))
             elif message.HasField("run_end"):
-                session.send(AggregatorMessage(ack=await self._end_run(node, message.run_end)))
+                ack = await self._end_run(node, message.run_end)
+                session.send(AggregatorMessage(ack=ack))
 
     async def _take_inventory(self, node: str, session: Session, inventory: Inventory) -> None:
+        now = datetime.now(UTC)
         if problem := problem_with_inventory(inventory):
-            # It cannot be told what the node has now, so its records may not stay valid.
-            unreadable = Inventory(hindrance=problem, sent_at=inventory.sent_at)
-            await cells.take_inventory(self._store, node, unreadable, datetime.now(UTC))
+            # Nobody can tell what the node has now, so its records must not stay valid.
+            empty = Inventory(hindrance=problem, sent_at=inventory.sent_at)
+            await inventories.take_from_fleet(self._store, node, empty, now)
             raise Refused(problem)
-        now, in_fleet = datetime.now(UTC), bool(session.enrolment)
-        if (
-            await cells.take_inventory(self._store, node, inventory, now, whole=in_fleet)
-            or not session.reported.is_set()
-        ):
+        if session.enrolment:
+            changed = await inventories.take_from_fleet(self._store, node, inventory, now)
+        else:
+            changed = await inventories.take_from_certify(self._store, node, inventory, now)
+        if changed or not session.reported.is_set():
             session.reported.set()
             self._scheduler.wake()
 
     async def _take_sample(self, node: str, sample: Sample) -> Ack:
         ack = Ack(run_id=sample.run_id, index=sample.index)
         try:
-            if await runs.add_sample(self._store, node, sample, datetime.now(UTC)):
-                await self._scheduler.took_sample(node, sample)
+            if await deliveries.add_sample(self._store, node, sample, datetime.now(UTC)):
+                await self._scheduler.climber.took_sample(node, sample)
         except Refused as refusal:
             ack.refusal = str(refusal)
             log.warning("sample refused", node=node, reason=ack.refusal)
@@ -121,7 +129,7 @@ class Agents(AgentServiceServicer):
         if problem := nonsense_in(end):
             end.error.CopyFrom(Error(kind=ERROR_KIND_CELL_CHANGED, message=f"the end of the run has {problem}"))
         try:
-            await runs.end_run(self._store, node, end, datetime.now(UTC))
+            await deliveries.end_run(self._store, node, end, datetime.now(UTC))
         except Refused as refusal:
             return Ack(run_id=end.run_id, refusal=str(refusal))
         return Ack(run_id=end.run_id)

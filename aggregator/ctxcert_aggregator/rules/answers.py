@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from ctxcert.answers.choose import about, never_measured, voided
-from ctxcert.facts import only_versions_differ, text_of
+from ctxcert.answers.lifecycle import carried_over, claim_of
+from ctxcert.answers.states import about, never_measured, voided
+from ctxcert.facts import text_of
 from ctxcert.v1 import answer_pb2 as pb
 from ctxcert.v1.answer_pb2 import Answer
 from ctxcert.v1.cell_pb2 import Cell
@@ -11,55 +12,64 @@ from ctxcert.v1.certificate_pb2 import STATUS_REVOKED, STATUS_STALE, STATUS_VALI
 from ctxcert.v1.envelope_pb2 import Envelope
 from ctxcert.v1.policy_pb2 import Profile
 from ctxcert.v1.record_pb2 import VERDICT_FAIL, Record
-
-CELL_CHANGED = "the cell changed"
+from ctxcert_aggregator.rules.staleness import CELL_CHANGED
 
 
 @dataclass(frozen=True)
 class StoredRecord:
+    """A record, with its signature and what the store knows about it."""
+
     record: Record
     envelope: Envelope
     status: Status.ValueType  # as stored, so never expired
-    reason: str
-    withdrawn: bool  # something has spoken against its evidence
+    reason: str = ""
+    withdrawn: bool = False  # something has spoken against its evidence
+    reason_code: str = ""
 
 
-def answer_of(standing: StoredRecord, *, current: bool) -> Answer:
-    record = standing.record
-    answer = about(Answer(), record.node, record.cell, record.latency_tier)
+def answer_of(stored: StoredRecord, *, current: bool) -> Answer:
+    """Return the answer that a record gives. `current` says that its cell and its profile both still exist."""
+    record = stored.record
+    answer = about(_figures(stored), record.node, record.cell, record.latency_tier)
     answer.current = current
-    claim = max(record.certified_context, record.provisional_context)
+    if stored.status == STATUS_REVOKED:
+        return voided(answer, pb.STATE_REVOKED, f"Certificate {record.sequence} was revoked: {stored.reason}")
+    if stored.status != STATUS_VALID or not current:
+        why = stored.reason or "the node or the policy no longer has it"
+        return voided(answer, pb.STATE_STALE, f"Certificate {record.sequence} is stale: {why}")
+    return answer
+
+
+def _figures(stored: StoredRecord) -> Answer:
+    record = stored.record
+    claim = claim_of(record)
     tier = next((tier for tier in record.tiers if tier.tokens == claim), None)
-    answer.MergeFrom(
-        Answer(
-            state=_state_of(record),
-            reason=" ".join([record.summary, *(each.sentence for each in record.reservations if claim)]),
-            fits_context=record.fits_context,
-            cold_context=record.cold_context,
-            warm_context=record.warm_context,
-            certified_context=record.certified_context,
-            provisional_context=record.provisional_context,
-            cold=tier.cold if tier else None,
-            warm=tier.warm if tier else None,
-            sequence=record.sequence,
-            status=standing.status,
-            result_class=record.result_class,
-            level=record.level,
-            chain_digest=text_of(record.cell.facts, "chain_digest") or "",
-            concurrency=record.concurrency,
-            output_tokens=record.output_tokens,
-            provenance=record.provenance,
-            issued_at=record.issued_at,
-            expires_at=record.expires_at,
-            envelope=standing.envelope,
-        )
+    sentences = [record.summary]
+    if claim:
+        sentences += [reservation.sentence for reservation in record.reservations]
+    answer = Answer(
+        state=_state_of(record),
+        reason=" ".join(sentences),
+        fits_context=record.fits_context,
+        cold_context=record.cold_context,
+        warm_context=record.warm_context,
+        certified_context=record.certified_context,
+        provisional_context=record.provisional_context,
+        cold=tier.cold if tier else None,
+        warm=tier.warm if tier else None,
+        sequence=record.sequence,
+        status=stored.status,
+        result_class=record.result_class,
+        level=record.level,
+        chain_digest=text_of(record.cell.facts, "chain_digest") or "",
+        concurrency=record.concurrency,
+        output_tokens=record.output_tokens,
+        provenance=record.provenance,
+        issued_at=record.issued_at,
+        expires_at=record.expires_at,
+        envelope=stored.envelope,
     )
     answer.provenance.ClearField("sample_ids")
-    if standing.status == STATUS_REVOKED:
-        return voided(answer, pb.STATE_REVOKED, f"Certificate {record.sequence} was revoked: {standing.reason}")
-    if standing.status != STATUS_VALID or not current:
-        why = standing.reason or "the node or the policy no longer has it"
-        return voided(answer, pb.STATE_STALE, f"Certificate {record.sequence} is stale: {why}")
     return answer
 
 
@@ -68,15 +78,24 @@ def _state_of(record: Record) -> pb.State.ValueType:
         return pb.STATE_CERTIFIED
     if record.provisional_context:
         return pb.STATE_PROVISIONAL
-    return pb.STATE_FAILED if record.tiers and record.tiers[0].verdict == VERDICT_FAIL else pb.STATE_INCONCLUSIVE
+    if record.tiers and record.tiers[0].verdict == VERDICT_FAIL:
+        return pb.STATE_FAILED
+    return pb.STATE_INCONCLUSIVE
 
 
-def unmeasured(node: str, cell: Cell, profile: Profile, before: StoredRecord | None) -> Answer:
-    """For a cell without a record. `before` is the last record of the same weights on the same backend."""
-    if before is None:
-        return about(never_measured(), node, cell, profile.name)
-    answer, record = about(answer_of(before, current=False), node, cell, profile.name), before.record
-    was_sound = before.status == STATUS_STALE and before.reason.startswith(CELL_CHANGED) and not before.withdrawn
-    if was_sound and only_versions_differ(record.cell, cell) and record.profile == profile:
-        answer.provisional_context = max(record.certified_context, record.provisional_context)
+def unmeasured(node: str, cell: Cell, profile: Profile) -> Answer:
+    """Return the answer for a cell that has no record and no predecessor."""
+    return about(never_measured(), node, cell, profile.name)
+
+
+def inherited(node: str, cell: Cell, profile: Profile, predecessor: StoredRecord) -> Answer:
+    """Return the answer for a changed cell that has no record of its own yet.
+
+    The old claim can carry over as a provisional figure only if nothing but the change has spoken against it.
+    """
+    record = predecessor.record
+    answer = about(answer_of(predecessor, current=False), node, cell, profile.name)
+    ended_by_change = predecessor.status == STATUS_STALE and predecessor.reason_code == CELL_CHANGED
+    if ended_by_change and not predecessor.withdrawn and record.profile == profile:
+        answer.provisional_context = carried_over(claim_of(record), record.cell, cell)
     return answer

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from ctxcert.rpc.network import CLOCK_TOLERANCE_S
+from ctxcert.rpc.constants import CLOCK_TOLERANCE_S
 from ctxcert.text.times import format_moment
 from ctxcert.v1.agent_service_pb2 import Inventory
 from ctxcert.v1.certificate_pb2 import Flag
@@ -14,22 +14,25 @@ _SILENCE = timedelta(minutes=15)
 _LONG_DEFERRAL = timedelta(hours=24)
 _COPY_MEMORY = timedelta(minutes=15)  # a copy that is still running tries again well within this
 
+_Findings = Iterator[tuple[str, str]]  # each flag's code and sentence
+
 
 @dataclass(frozen=True)
-class Report:
-    """The last that was heard of an agent."""
+class LastReport:
+    """The last that was heard from an agent."""
 
     inventory: Inventory
     seen: datetime | None = None
-    copy_seen: datetime | None = None
+    copy_seen: datetime | None = None  # when a second agent with its identity was refused
 
 
-def node_flags(report: Report, jobs: Sequence[Job], now: datetime) -> list[Flag]:
-    return [Flag(code=code, sentence=sentence) for code, sentence in (*_of_agent(report, now), *_of_jobs(jobs, now))]
+def node_flags(report: LastReport, jobs: Sequence[Job], now: datetime) -> list[Flag]:
+    """Return the flags of one node, given its jobs."""
+    found = [*_of_agent(report, now), *_of_jobs(jobs, now)]
+    return [Flag(code=code, sentence=sentence) for code, sentence in found]
 
 
-def _of_agent(report: Report, now: datetime) -> Iterator[tuple[str, str]]:
-    inventory = report.inventory
+def _of_agent(report: LastReport, now: datetime) -> _Findings:
     if report.copy_seen and now - report.copy_seen < _COPY_MEMORY:
         yield "copied_identity", "A second agent came with this identity, and was refused; join that host by itself."
     if report.seen is None:
@@ -37,8 +40,14 @@ def _of_agent(report: Report, now: datetime) -> Iterator[tuple[str, str]]:
         return
     if now - report.seen > _SILENCE:
         yield "silent", f"The agent last reported at {format_moment(report.seen)}, so its cells go unchecked."
-    if abs(skew_s := inventory.sent_at.seconds - report.seen.timestamp()) > CLOCK_TOLERANCE_S:
-        yield "clock", f"The node's clock is {abs(skew_s):.0f} s {'ahead' if skew_s > 0 else 'behind'}; turn on NTP."
+    ahead_s = report.inventory.sent_at.seconds - report.seen.timestamp()
+    if abs(ahead_s) > CLOCK_TOLERANCE_S:
+        direction = "ahead" if ahead_s > 0 else "behind"
+        yield "clock", f"The node's clock is {abs(ahead_s):.0f} s {direction}; turn on NTP."
+    yield from _of_inventory(report.inventory)
+
+
+def _of_inventory(inventory: Inventory) -> _Findings:
     if inventory.hindrance:
         yield "hindered", f"The agent takes no work: {inventory.hindrance}."
     if not inventory.backends:
@@ -48,10 +57,11 @@ def _of_agent(report: Report, now: datetime) -> Iterator[tuple[str, str]]:
             yield "backend", f"{backend.name}: {problem.message}"
 
 
-def _of_jobs(jobs: Sequence[Job], now: datetime) -> Iterator[tuple[str, str]]:
+def _of_jobs(jobs: Sequence[Job], now: datetime) -> _Findings:
     for job in jobs:
         if job.deferred_since and now - job.deferred_since > _LONG_DEFERRAL:
             since = format_moment(job.deferred_since)
             yield "long_deferred", f"{job.model} has been in use at every try since {since}; name a drain command."
         if job.failures:
-            yield "failing", f"{job.model} could not be certified (failures in a row: {job.failures}). {job.setback}"
+            count = f"failures in a row: {job.failures}"
+            yield "failing", f"{job.model} could not be certified ({count}). {job.retry_reason}"

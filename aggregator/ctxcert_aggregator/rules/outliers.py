@@ -1,49 +1,71 @@
-"""A node that is clearly slower than its peers, or than it was. That passes or fails nothing."""
+"""Flagging a node that is clearly slower than its peers, or than it was. This passes or fails nothing."""
 
 import statistics
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ctxcert.text.units import format_ms, format_tokens
 from ctxcert.v1.certificate_pb2 import Flag
 from ctxcert.v1.record_pb2 import Record
 
-# Medians by tier and figure. These two follow the device, and hardly depend on the profile's workload.
+# Median times in ms, by tier and by the figure's name.
 Speeds = dict[tuple[int, str], float]
 
-_CLEARLY = 1.3
-_NOTICEABLE_MS = {"time per token": 1, "cold first output": 250}
+# These two figures follow the device, and hardly depend on the profile's workload.
+_PER_TOKEN = "time per token"
+_COLD_START = "cold first output"
+_NOTICEABLE_MS = {_PER_TOKEN: 1, _COLD_START: 250}
+_CLEARLY_SLOWER = 1.3
+
+
+class _Comparison(NamedTuple):
+    tier: int
+    own_ms: float
+    usual_ms: float
 
 
 def speeds(record: Record) -> Speeds:
+    """Return the figures that a record is compared by."""
     found: Speeds = {}
     for tier in record.tiers:
-        figures = {"time per token": tier.warm.decode_ms_per_token, "cold first output": tier.cold.first_output_ms}
-        found |= {(tier.tokens, name): spread.p50 for name, spread in figures.items() if spread.p50}
+        if tier.warm.decode_ms_per_token.p50:
+            found[tier.tokens, _PER_TOKEN] = tier.warm.decode_ms_per_token.p50
+        if tier.cold.first_output_ms.p50:
+            found[tier.tokens, _COLD_START] = tier.cold.first_output_ms.p50
     return found
 
 
 def flags(model: str, own: Speeds, peers: Sequence[Speeds], last: Speeds) -> list[Flag]:
-    comparisons = (
-        ("slower_than_peers", peers, "on other nodes with the same cell"),
-        ("slower_than_before", [last], "in its last run"),
-    )
-    return [
-        Flag(code=code, sentence=f"{model}: {sentence} {where}.")
-        for code, others, where in comparisons
-        if (sentence := _slower(own, others))
-    ]
+    """Return the flags of a record that is slower than its peers' records, or than the last one of its model."""
+    found = []
+    if sentence := _slower(own, peers):
+        found.append(Flag(code="slower_than_peers", sentence=f"{model}: {sentence} on other nodes with the same cell."))
+    if sentence := _slower(own, [last]):
+        found.append(Flag(code="slower_than_before", sentence=f"{model}: {sentence} in its last run."))
+    return found
 
 
 def _slower(own: Speeds, others: Sequence[Speeds]) -> str | None:
-    """A figure must be slower at most of the tiers that both sides reached, so that one stray turn flags nothing."""
-    for name, noticeable_ms in _NOTICEABLE_MS.items():
-        shared = [
-            (key[0], own[key], statistics.median(theirs))
-            for key in sorted(own)
-            if key[1] == name and (theirs := [other[key] for other in others if key in other])
-        ]
-        slower = [row for row in shared if row[1] >= max(row[2] * _CLEARLY, row[2] + noticeable_ms)]
-        if 2 * len(slower) > len(shared):
-            tier, mine, usual = slower[-1]
-            return f"{name} at {format_tokens(tier)} is {format_ms(mine)}, against {format_ms(usual)}"
+    """Say which figure is slower, if any. It must be slower at most shared tiers, so one stray turn flags nothing."""
+    for figure, noticeable_ms in _NOTICEABLE_MS.items():
+        shared = _compare(figure, own, others)
+        slower = [each for each in shared if _is_clearly_slower(each, noticeable_ms)]
+        if len(slower) > len(shared) / 2:
+            tier, own_ms, usual_ms = slower[-1]
+            return f"{figure} at {format_tokens(tier)} is {format_ms(own_ms)}, against {format_ms(usual_ms)}"
     return None
+
+
+def _compare(figure: str, own: Speeds, others: Sequence[Speeds]) -> list[_Comparison]:
+    """Return one comparison for each tier that both sides reached, lowest first."""
+    comparisons = []
+    for tier in sorted(tier for tier, name in own if name == figure):
+        theirs = [other[tier, figure] for other in others if (tier, figure) in other]
+        if theirs:
+            comparisons.append(_Comparison(tier, own_ms=own[tier, figure], usual_ms=statistics.median(theirs)))
+    return comparisons
+
+
+def _is_clearly_slower(comparison: _Comparison, noticeable_ms: float) -> bool:
+    usual_ms = comparison.usual_ms
+    return comparison.own_ms >= max(usual_ms * _CLEARLY_SLOWER, usual_ms + noticeable_ms)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime, time, timedelta
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal, NamedTuple, get_args
 from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -20,7 +20,8 @@ def _time_of_day(value: object) -> object:
     match = re.fullmatch(r"([01]?\d|2[0-3]|24(?=:00)):([0-5]\d)", value.strip())
     if not match:
         raise ValueError(f'{value!r} is not a time of day; write it as "22:30"')
-    return time(int(match[1]) % 24, int(match[2]))
+    hour, minute = match.groups()
+    return time(int(hour) % 24, int(minute))
 
 
 def _zone(name: str) -> str:
@@ -35,6 +36,8 @@ TimeOfDay = Annotated[time, BeforeValidator(_time_of_day)]
 
 
 class Window(Section):
+    """A time of day in which nodes with these labels may be measured."""
+
     start: TimeOfDay
     end: TimeOfDay  # on the next day, if it is not after the start
     timezone: Annotated[str, AfterValidator(_zone)]
@@ -42,25 +45,43 @@ class Window(Section):
     labels: dict[str, str] = Field(default_factory=dict)
 
 
+class Span(NamedTuple):
+    """One opening of a window, in UTC."""
+
+    start: datetime
+    end: datetime
+
+
 def windows_for(windows: Sequence[Window], labels: Mapping[str, str]) -> list[Window]:
+    """Return the windows that cover a node with these labels."""
     return [window for window in windows if window.labels.items() <= labels.items()]
 
 
-def span(windows: Sequence[Window], now: datetime) -> tuple[datetime, datetime]:
-    """The stretch that is open now, or else the next one. Windows that touch are one stretch."""
-    spans = sorted(each for window in windows for each in _spans(window, now) if each[1] > max(now, each[0]))
-    start, end = spans[0]
-    for later_start, later_end in spans[1:]:
-        if later_start <= end:
-            end = max(end, later_end)
-    return start, end
+def span(windows: Sequence[Window], now: datetime) -> Span:
+    """Return the opening that is under way, or else the next one. Windows that touch count as one."""
+    openings: list[Span] = []
+    for window in windows:
+        openings += _openings(window, now)
+    first, *later = sorted(openings)
+    end = first.end
+    for opening in later:
+        if opening.start <= end:
+            end = max(end, opening.end)
+    return Span(first.start, end)
 
 
-def _spans(window: Window, now: datetime) -> Iterator[tuple[datetime, datetime]]:
+def _openings(window: Window, now: datetime) -> Iterator[Span]:
+    """Yield a window's openings that have not ended yet."""
     zone = ZoneInfo(window.timezone)
+    today = now.astimezone(zone).date()
     for offset in range(-1, 15):  # two weeks, since a change of the clocks can swallow a weekly window
-        day = now.astimezone(zone).date() + timedelta(days=offset)
-        if _DAYS[day.weekday()] in window.days:
-            last_day = day + timedelta(days=window.end <= window.start)
-            start, end = datetime.combine(day, window.start, zone), datetime.combine(last_day, window.end, zone)
-            yield start.astimezone(UTC), end.astimezone(UTC)
+        first_day = today + timedelta(days=offset)
+        if _DAYS[first_day.weekday()] not in window.days:
+            continue
+        last_day = first_day
+        if window.end <= window.start:
+            last_day += timedelta(days=1)
+        start = datetime.combine(first_day, window.start, zone).astimezone(UTC)
+        end = datetime.combine(last_day, window.end, zone).astimezone(UTC)
+        if end > start and end > now:
+            yield Span(start, end)

@@ -3,15 +3,20 @@
 import asyncio
 from dataclasses import dataclass, field
 
+from ctxcert.rpc.refusals import REMOVED
 from ctxcert.v1.agent_service_pb2 import AggregatorMessage
+from ctxcert_aggregator.store.db.core import Refused
+from ctxcert_aggregator.store.members import NodeRemoved
 
 
 @dataclass
 class Session:
+    """One agent's open stream."""
+
     process: str
-    enrolment: str
-    # A string hangs up, and says why.
-    outbox: asyncio.Queue[AggregatorMessage | str] = field(default_factory=asyncio.Queue)
+    enrolment: str  # empty on the private socket of `ctxcert certify`
+    # A refusal hangs up on the agent. None says that the agent's own messages have ended.
+    outbox: asyncio.Queue[AggregatorMessage | Refused | None] = field(default_factory=asyncio.Queue)
     # Work is only given for cells that were reported on this very stream.
     reported: asyncio.Event = field(default_factory=asyncio.Event)
     stopped_run_id: str = ""
@@ -20,15 +25,27 @@ class Session:
         self.outbox.put_nowait(message)
 
     def stop(self, run_id: str) -> None:
+        """Tell the agent to stop a run, unless it has been told already."""
         if run_id != self.stopped_run_id:
             self.stopped_run_id = run_id
             self.send(AggregatorMessage(stop_run_id=run_id))
 
 
 class Sessions(dict[str, Session]):
+    """The sessions, by node."""
+
     def ready(self) -> set[str]:
+        """Return the nodes that can be given work."""
         return {node for node, session in self.items() if session.reported.is_set()}
 
     def hang_up(self, node: str, why: str) -> None:
+        """End a node's stream, if it has one."""
+        self._end(node, Refused(why))
+
+    def hang_up_removed(self, node: str) -> None:
+        """End the stream of a node that was removed from the fleet, if it has one."""
+        self._end(node, NodeRemoved(f"{node} {REMOVED}"))
+
+    def _end(self, node: str, refusal: Refused) -> None:
         if session := self.pop(node, None):
-            session.outbox.put_nowait(why)
+            session.outbox.put_nowait(refusal)

@@ -5,7 +5,8 @@ from datetime import datetime
 
 from ctxcert.text.times import stamp
 from ctxcert.v1.admin_service_pb2 import AuditEntry
-from ctxcert_aggregator.store.db.core import Sql, insert, moment, ms, next_number, query
+from ctxcert_aggregator.store import counters
+from ctxcert_aggregator.store.db.core import Sql, insert, moment, ms, query
 
 
 @dataclass(frozen=True)
@@ -17,12 +18,14 @@ class Act:
 
 
 def note(sql: Sql, act: Act, action: str, node: str = "", detail: str = "") -> None:
-    sequence = next_number(sql, "audit")
+    """Add an entry to the audit log."""
+    sequence = counters.next_number(sql, "audit")
     insert(sql, "audit", sequence=sequence, at_ms=ms(act.now), actor=act.actor, action=action, node=node, detail=detail)
 
 
 @query
 def latest(sql: Sql, limit: int, node: str) -> list[AuditEntry]:
+    """Return the last entries, oldest first. An empty `node` means all nodes."""
     rows = sql("SELECT * FROM audit WHERE ? IN ('', node) ORDER BY sequence DESC LIMIT ?", node, limit)
     return [
         AuditEntry(

@@ -2,21 +2,25 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from ctxcert.errors import ConfigError
 from ctxcert_aggregator.store.audit import Act, note
-from ctxcert_aggregator.store.db.core import Sql, StoreFailed, connect
-from ctxcert_aggregator.store.db.schema import TABLES
+from ctxcert_aggregator.store.db.core import Sql, StoreFailed, connect, placeholders
+from ctxcert_aggregator.store.db.schema import FILL_REASON_CODES, TABLES
 from ctxcert_aggregator.store.db.sql import storable
 
 _ROWS_AT_ONCE = 200
 
+_Page = Sequence[Sequence[object]]
+
 
 def copy_store(source: Path | str, target: Path | str, moving: Act | None = None) -> dict[str, int]:
-    """All or nothing, and read back before it is committed. Gives the number of rows in each table."""
+    """Copy a store into an empty one, and return the number of rows in each table.
+
+    The copy is one transaction, and is read back before it is committed. With `moving`, it is noted as a move.
+    """
     if isinstance(source, Path):
         connect(source, writes=True).close()  # which migrates it
     with (
@@ -25,34 +29,53 @@ def copy_store(source: Path | str, target: Path | str, moving: Act | None = None
         reading.transaction() as old,
         writing.transaction() as new,
     ):
-        if any(new(f"SELECT 1 FROM {table} LIMIT 1") for table in TABLES if table != "counters"):
+        if _holds_a_fleet(new):
             raise ConfigError("the database holds a fleet already; name an empty one")
         new("DELETE FROM counters")
         counts = {table: _copy_table(old, new, table) for table in TABLES}
+        for statement in FILL_REASON_CODES:  # a source in PostgreSQL is not migrated, and may be an older release's
+            new(statement)
         if moving:
             note(new, moving, "aggregator.move_store")
     return counts
 
 
+def _holds_a_fleet(sql: Sql) -> bool:
+    return any(sql(f"SELECT 1 FROM {table} LIMIT 1") for table in TABLES if table != "counters")
+
+
 def _copy_table(old: Sql, new: Sql, table: str) -> int:
-    columns = ", ".join(first[0]._fields) if (first := old(f"SELECT * FROM {table} LIMIT 1")) else "*"
+    columns = _column_names(old, table)
     count = 0
-    for rows in _pages(old, table, columns):
-        slots = ", ".join([f"({', '.join('?' * len(rows[0]))})"] * len(rows))
-        new(f"INSERT INTO {table} ({columns}) VALUES {slots}", *itertools.chain(*rows))
-        count += len(rows)
-    for was, became in itertools.zip_longest(_pages(old, table, columns), _pages(new, table, columns), fillvalue=()):
-        if [tuple(map(storable, row)) for row in was] != [tuple(map(storable, row)) for row in became]:
+    for page in _pages(old, table, columns):
+        rows = ", ".join(f"({placeholders(len(row))})" for row in page)
+        new(f"INSERT INTO {table} ({columns}) VALUES {rows}", *itertools.chain.from_iterable(page))
+        count += len(page)
+    originals = _pages(old, table, columns)
+    copies = _pages(new, table, columns)
+    for original, copy in itertools.zip_longest(originals, copies, fillvalue=()):
+        if _comparable(original) != _comparable(copy):
             raise StoreFailed(f"the copy of the table {table} differs from the original, so nothing was changed")
     return count
 
 
-def _pages(sql: Sql, table: str, columns: str) -> Iterator[list[Any]]:
-    key, after = TABLES[table], list[object]()
+def _column_names(sql: Sql, table: str) -> str:
+    rows = sql(f"SELECT * FROM {table} LIMIT 1")
+    return ", ".join(rows[0]._fields) if rows else "*"
+
+
+def _comparable(page: _Page) -> list[tuple[object, ...]]:
+    return [tuple(map(storable, row)) for row in page]
+
+
+def _pages(sql: Sql, table: str, columns: str) -> Iterator[_Page]:
+    """Yield a table's rows in pages, in the order of its primary key."""
+    key = TABLES[table]
+    last_key: list[object] = []
     while True:
-        where = f"WHERE ({key}) > ({', '.join('?' * len(after))})" if after else ""
-        rows = sql(f"SELECT {columns} FROM {table} {where} ORDER BY {key} LIMIT {_ROWS_AT_ONCE}", *after)
+        where = f"WHERE ({key}) > ({placeholders(len(last_key))})" if last_key else ""
+        rows = sql(f"SELECT {columns} FROM {table} {where} ORDER BY {key} LIMIT {_ROWS_AT_ONCE}", *last_key)
         if not rows:
             return
         yield rows
-        after = [getattr(rows[-1], column) for column in key.split(", ")]
+        last_key = [getattr(rows[-1], column) for column in key.split(", ")]

@@ -2,35 +2,40 @@
 
 import hashlib
 
+from ctxcert.answers.lifecycle import status_at
 from ctxcert.text.times import stamp
 from ctxcert.trust import signing
 from ctxcert.v1.bundle_pb2 import Bundle, Dossier
 from ctxcert.v1.record_pb2 import Record
-from ctxcert_aggregator.store import keys, ladders, records
+from ctxcert_aggregator.store import keys, records, runs, samples
 from ctxcert_aggregator.store.audit import Act
-from ctxcert_aggregator.store.db.core import Refused, Sql, query
+from ctxcert_aggregator.store.db.core import Refused, Sql, moment, query
 
 
 @query
 def bundle(sql: Sql, sequence: int, secret: bytes, act: Act) -> Bundle:
+    """Return a record and its evidence, both signed. Refuse if the evidence has been pruned."""
     row = records.find(sql, sequence)
     provenance = Record.FromString(row.record).provenance
-    stored_samples, stored_runs = ladders.read_series(sql, row.series_id)
-    samples = {f"{sample.run_id}/{sample.index}": sample for sample in stored_samples}
-    runs = {past.run.id: past for past in stored_runs}
-    if not (samples.keys() >= set(provenance.sample_ids) and runs.keys() >= set(provenance.run_ids)):
+    runs_by_id = {past.run.id: past for past in runs.of_series(sql, row.series_id)}
+    samples_by_id = {f"{sample.run_id}/{sample.index}": sample for sample in samples.of_series(sql, row.series_id)}
+    has_samples = all(sample_id in samples_by_id for sample_id in provenance.sample_ids)
+    has_runs = all(run_id in runs_by_id for run_id in provenance.run_ids)
+    if not has_samples or not has_runs:
         raise Refused(f"the samples of certificate {sequence} were deleted after keep_samples_days")
     dossier = Dossier(
         record_sha256=hashlib.sha256(row.record).digest(),
-        samples=[samples[name] for name in provenance.sample_ids],
-        status=records.status_of(row, act.now),
+        samples=[samples_by_id[sample_id] for sample_id in provenance.sample_ids],
+        status=status_at(row.status, moment(row.expires_ms), act.now),
         status_reason=row.status_reason,
         exported_at=stamp(act.now),
     )
-    for name in provenance.run_ids:
-        dossier.runs.add(run=runs[name].run, error=runs[name].error, earlier_job=name in row.earlier_runs.split())
+    earlier_runs = row.earlier_runs.split()
+    for run_id in provenance.run_ids:
+        past = runs_by_id[run_id]
+        dossier.runs.add(run=past.run, error=past.error, earlier_job=run_id in earlier_runs)
     return Bundle(
-        record=keys.envelope(row.record, row.signature),
+        record=records.envelope(row.record, row.signature),
         dossier=signing.sign(keys.signer(sql, secret), signing.DOSSIER_TYPE, dossier.SerializeToString()),
         endorsements=keys.endorsements(keys.public(sql)),
     )

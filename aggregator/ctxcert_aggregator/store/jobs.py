@@ -1,145 +1,166 @@
-"""The queue: which cells are due, and what the scheduler needs to know to choose among them."""
+"""The `jobs` table. What happens to a job is decided in rules/jobs.py."""
 
-from datetime import datetime, timedelta
+from datetime import datetime
+from typing import NamedTuple
 
-from ctxcert.v1.admin_service_pb2 import NODE_STATE_PAUSED
-from ctxcert.v1.agent_service_pb2 import Hello, Inventory
-from ctxcert.v1.cell_pb2 import Cell
+from ctxcert.answers.lifecycle import status_at
 from ctxcert.v1.certificate_pb2 import STATUS_STALE, STATUS_VALID
-from ctxcert.v1.control_service_pb2 import CertifyRequest
-from ctxcert.v1.policy_pb2 import LEVEL_QUICK, Level, Profile
-from ctxcert_aggregator.rules import queue
-from ctxcert_aggregator.rules.queue import Job, OpenRun, Queue
-from ctxcert_aggregator.store import presence, records
-from ctxcert_aggregator.store.db.core import Refused, Sql, insert, moment, ms, new_id, query, transaction
+from ctxcert.v1.policy_pb2 import Level, Profile
+from ctxcert_aggregator.rules import jobs as job_rules
+from ctxcert_aggregator.rules.jobs import History, JobState
+from ctxcert_aggregator.store.db.core import Sql, insert, moment, moment_or_none, ms, new_id, transaction, update
+from ctxcert_aggregator.store.rows import OF_CELL, OF_MODEL, OF_PROFILE, JobRow, select, select_one
 
-_STALE_A_DAY = 3
-_NOW_LASTS = timedelta(hours=12)  # a retry, or a node that was away, must not disturb users days later
+# Each cell and profile that has no job, and no record that is good enough for now. The record is looked up by a
+# subquery for each cell. With a join, PostgreSQL would also read the records of all the cells that are gone.
+_DUE = """
+    SELECT node, cell_id, model, name AS profile_name, profile FROM cells CROSS JOIN profiles
+    WHERE NOT EXISTS (
+        SELECT 1 FROM jobs
+        WHERE jobs.node = cells.node AND jobs.cell_id = cells.cell_id AND jobs.profile_name = profiles.name
+    ) AND NOT coalesce((
+        SELECT status = ? AND renew_ms > ? AND level >= ? FROM records
+        WHERE latest = 1
+        AND records.node = cells.node AND records.cell_id = cells.cell_id AND records.profile_name = profiles.name
+    ), FALSE)
+"""
+
+
+class _DueCell(NamedTuple):
+    node: str
+    cell_id: str
+    model: str
+    profile_name: str
+    profile: bytes
+
+
+def find(sql: Sql, job_id: str | None) -> JobRow | None:
+    return select_one(sql, JobRow, "SELECT * FROM jobs WHERE id = ?", job_id)
+
+
+def find_ours(sql: Sql, job_id: str) -> JobRow | None:
+    """Return a job, unless it is gone or another replica answers for its node."""
+    statement = "SELECT jobs.* FROM jobs JOIN nodes ON name = node WHERE id = ? AND replica = ?"
+    return select_one(sql, JobRow, statement, job_id, sql.replica)
+
+
+def state_of(job: JobRow) -> JobState:
+    return JobState(
+        cause=job.cause,
+        level=job.level,
+        series_id=job.series_id,
+        evidence_since=moment(job.evidence_since_ms),
+        unjudged=bool(job.unjudged),
+        ignores_windows=bool(job.ignores_windows),
+        not_before=moment(job.not_before_ms),
+        retry_reason=job.setback,
+        failures=job.failures,
+        crashes=job.crashes,
+        deferred_since=moment_or_none(job.deferred_since_ms),
+    )
+
+
+def _columns_of(state: JobState) -> dict[str, object]:
+    return {
+        "cause": state.cause,
+        "level": state.level,
+        "series_id": state.series_id,
+        "evidence_since_ms": ms(state.evidence_since),
+        "unjudged": int(state.unjudged),
+        "ignores_windows": int(state.ignores_windows),
+        "not_before_ms": ms(state.not_before),
+        "setback": state.retry_reason,
+        "failures": state.failures,
+        "crashes": state.crashes,
+        "deferred_since_ms": ms(state.deferred_since) if state.deferred_since else None,
+    }
 
 
 def add(
-    sql: Sql,
-    node: str,
-    cell_id: str,
-    profile: Profile,
-    level: Level.ValueType,
-    cause: str,
-    now: datetime,
-    **more: object,
+    sql: Sql, node: str, cell_id: str, profile: Profile, state: JobState, now: datetime, *, cell: bytes | None = None
 ) -> str:
-    """It takes the place of any job for the same cell and profile."""
-    sql(f"DELETE FROM jobs WHERE {records.OF_PROFILE}", node, cell_id, profile.name)
-    job = new_id()
-    key = {"id": job, "node": node, "cell_id": cell_id, "profile_name": profile.name}
-    insert(sql, "jobs", **key, profile=profile.SerializeToString(), level=level, cause=cause, queued_ms=ms(now), **more)
-    return job
+    """Queue a job in place of any other for the same cell and profile, and return its id.
+
+    A job that starts with a series also needs the `cell` that the series was measured on.
+    """
+    sql(f"DELETE FROM jobs WHERE {OF_PROFILE}", node, cell_id, profile.name)
+    job_id = new_id()
+    insert(
+        sql,
+        "jobs",
+        id=job_id,
+        node=node,
+        cell_id=cell_id,
+        profile_name=profile.name,
+        profile=profile.SerializeToString(),
+        cell=cell,
+        queued_ms=ms(now),
+        **_columns_of(state),
+    )
+    return job_id
 
 
-def first_level(sql: Sql, node: str, cell_id: str, name: str, level: Level.ValueType, now: datetime) -> Level.ValueType:
-    """A quick pass gives a cell a figure early, but must not replace a record that still holds."""
-    return level if _has_valid_record(sql, node, cell_id, name, now) else LEVEL_QUICK
+def save(sql: Sql, job_id: str, state: JobState) -> None:
+    update(sql, "jobs", ("id", job_id), **_columns_of(state))
 
 
-def _has_valid_record(sql: Sql, node: str, cell_id: str, name: str, now: datetime) -> bool:
-    where = f"{records.VALID} AND {records.OF_PROFILE} AND expires_ms > ?"
-    return bool(sql(f"SELECT 1 FROM records WHERE {where}", node, cell_id, name, ms(now)))
+def set_series(sql: Sql, job_id: str, series_id: str, cell: bytes) -> None:
+    """Give a job its series, and its own copy of the cell as it is now."""
+    update(sql, "jobs", ("id", job_id), series_id=series_id, cell=cell)
 
 
 @transaction
 def queue_due(sql: Sql, level: Level.ValueType, now: datetime) -> None:
-    same = "{0}.node = cells.node AND {0}.cell_id = cells.cell_id AND {0}.profile_name = profiles.name"
-    for row in sql(
-        "SELECT node, cell_id, model, name, profile FROM cells CROSS JOIN profiles"
-        f" WHERE NOT EXISTS (SELECT 1 FROM jobs WHERE {same.format('jobs')})"
-        # A value for each cell, and not a join, which PostgreSQL would feed with the records of all the cells before.
-        " AND NOT coalesce((SELECT status = ? AND renew_ms > ? AND level >= ? FROM records"
-        f" WHERE latest = 1 AND {same.format('records')}), FALSE)",
-        *(STATUS_VALID, ms(now), level),
-    ):
-        key = (row.node, row.model, row.name)
-        if _has_valid_record(sql, row.node, row.cell_id, row.name, now):
-            cause = queue.RENEWAL
-        elif sql("SELECT 1 FROM records WHERE node = ? AND model = ? AND profile_name = ? LIMIT 1", *key):
-            cause = queue.STALE
-        else:
-            cause = queue.NEW
-        first = first_level(sql, row.node, row.cell_id, row.name, level, now)
-        add(sql, row.node, row.cell_id, Profile.FromString(row.profile), first, cause, now, **_damping(sql, key, now))
+    """Queue a job wherever a record is missing, has ended, is due for renewal or is below the fleet's level."""
+    for due in select(sql, _DueCell, _DUE, STATUS_VALID, ms(now), level):
+        state = job_rules.due(_history(sql, due, now), level, now)
+        add(sql, due.node, due.cell_id, Profile.FromString(due.profile), state, now)
 
 
-def _damping(sql: Sql, key: tuple[str, str, str], now: datetime) -> dict[str, object]:
-    """A model whose records go stale as fast as they are issued would hold its device for ever."""
-    [(count,)] = sql(
-        "SELECT count(*) FROM records WHERE node = ? AND model = ? AND profile_name = ?"
-        " AND status = ? AND issued_ms > ?",
-        *(*key, STATUS_STALE, ms(now - timedelta(days=1))),
+def _history(sql: Sql, due: _DueCell, now: datetime) -> History:
+    model = (due.node, due.model, due.profile_name)
+    is_valid = would_replace_valid_record(sql, due.node, due.cell_id, due.profile_name, now)
+    has_records = is_valid or bool(sql(f"SELECT 1 FROM records WHERE {OF_MODEL} LIMIT 1", *model))
+    [recent] = sql(
+        f"SELECT count(*) AS stale FROM records WHERE {OF_MODEL} AND status = ? AND issued_ms > ?",
+        *model,
+        STATUS_STALE,
+        ms(now - job_rules.DAMPING_PERIOD),
     )
-    if count <= _STALE_A_DAY:
-        return {}
-    failures = count - _STALE_A_DAY
-    setback = f"Its certificate has gone stale {count} times in a day."
-    return {"failures": failures, "not_before_ms": ms(now + queue.backoff(failures)), "setback": setback}
+    return History(has_valid_record=is_valid, model_has_records=has_records, stale_records=recent.stale)
 
 
-@transaction
-def add_attended(sql: Sql, request: CertifyRequest, now: datetime) -> tuple[str, Cell]:
-    cells = sql(
-        "SELECT * FROM cells WHERE node = ? AND ? IN ('', cell_id) AND outage = ''", request.node, request.cell_id
-    )
-    if len(cells) != 1:
-        [node] = sql("SELECT inventory FROM nodes WHERE name = ?", request.node)
-        backends = Inventory.FromString(node.inventory).backends
-        problems = "; ".join(problem.message for backend in backends for problem in backend.problems)
-        raise Refused(problems if problems and not cells else f"{request.node} has {len(cells)} matching cells")
-    since = ms(now) if request.fresh else 0
-    what = (request.node, cells[0].cell_id, request.profile, request.level)
-    return add(sql, *what, queue.ATTENDED, now, evidence_since_ms=since), Cell.FromString(cells[0].cell)
+def would_replace_valid_record(sql: Sql, node: str, cell_id: str, profile_name: str, now: datetime) -> bool:
+    """Return whether a job for this cell and profile would replace a record that is still valid."""
+    rows = sql(f"SELECT status, expires_ms FROM records WHERE latest = 1 AND {OF_PROFILE}", node, cell_id, profile_name)
+    return any(status_at(row.status, moment(row.expires_ms), now) == STATUS_VALID for row in rows)
+
+
+def delete(sql: Sql, job_id: str) -> None:
+    sql("DELETE FROM jobs WHERE id = ?", job_id)
+
+
+def delete_of_cell(sql: Sql, node: str, cell_id: str) -> None:
+    sql(f"DELETE FROM jobs WHERE {OF_CELL}", node, cell_id)
+
+
+def delete_of_node(sql: Sql, node: str) -> None:
+    sql("DELETE FROM jobs WHERE node = ?", node)
+
+
+def delete_of_profile(sql: Sql, profile_name: str) -> None:
+    sql("DELETE FROM jobs WHERE profile_name = ?", profile_name)
+
+
+def delete_with_series_before(sql: Sql, opened_before: datetime) -> None:
+    sql("DELETE FROM jobs WHERE series_id IN (SELECT id FROM series WHERE opened_ms < ?)", ms(opened_before))
+
+
+def delete_all(sql: Sql) -> None:
+    sql("DELETE FROM jobs")
 
 
 @transaction
 def drop_attended(sql: Sql) -> None:
-    """Their samples stay, for the next job on the same cell."""
-    sql("DELETE FROM jobs WHERE cause = ?", queue.ATTENDED)
-
-
-def read(sql: Sql, now: datetime) -> Queue:
-    nodes = {
-        row.name: queue.Host(
-            labels=dict(Hello.FromString(row.hello or b"").labels),
-            paused=row.state == NODE_STATE_PAUSED,
-            hindrance=Inventory.FromString(row.inventory or b"").hindrance,
-            is_ours=row.replica == sql.replica,
-        )
-        for row in sql("SELECT name, state, hello, inventory, replica FROM nodes WHERE name IN (SELECT node FROM jobs)")
-    }
-    unsettled = {row.series_id for row in sql("SELECT series_id FROM runs WHERE ending IS NULL")}
-    jobs = [
-        Job(
-            id=row.id,
-            node=row.node,
-            cell_id=row.cell_id,
-            model=row.model,
-            profile_name=row.profile_name,
-            level=row.level,
-            cause=row.cause,
-            queued=moment(row.queued_ms),
-            host=nodes[row.node],
-            needs_window=bool(row.needs_window),
-            ignores_windows=bool(row.ignores_windows) and not row.failures and row.queued_ms > ms(now - _NOW_LASTS),
-            outage=row.outage,
-            unjudged=bool(row.unjudged) and row.series_id not in unsettled,
-            not_before=moment(row.not_before_ms),
-            setback=row.setback,
-            failures=row.failures,
-            deferred_since=moment(row.deferred_since_ms) if row.deferred_since_ms else None,
-        )
-        for row in sql("SELECT jobs.*, model, needs_window, outage FROM jobs JOIN cells USING (node, cell_id)")
-    ]
-    open_runs = {
-        row.node: OpenRun(row.id, row.job_id, leased=row.lease_ends_ms > ms(now))
-        for row in sql("SELECT id, node, job_id, lease_ends_ms FROM runs WHERE ending IS NULL")
-    }
-    return Queue(jobs, open_runs, presence.connected_elsewhere(sql))
-
-
-read_queue = query(read)
+    """Delete the jobs that an earlier `ctxcert certify` left. Their samples stay, for the next job on the cell."""
+    sql("DELETE FROM jobs WHERE cause = ?", job_rules.ATTENDED)

@@ -1,6 +1,6 @@
-"""The keys that sign records.
+"""The `signing_keys` table: the keys that sign records.
 
-The private half is stored encrypted under a `secret` that the store never sees, so a copy of the database alone
+The private half is stored encrypted under a `secret` that the store never keeps, so a copy of the database alone
 cannot sign. Only the newest key keeps its private half.
 """
 
@@ -13,15 +13,15 @@ from ctxcert.errors import ConfigError
 from ctxcert.text.times import stamp
 from ctxcert.trust import signing
 from ctxcert.v1.envelope_pb2 import Envelope, SigningKey
-from ctxcert_aggregator.store import changes
+from ctxcert_aggregator.store import counters, nodes, records
 from ctxcert_aggregator.store.audit import Act, note
-from ctxcert_aggregator.store.db.core import Sql, insert, next_number, query, transaction, update
+from ctxcert_aggregator.store.db.core import Sql, insert, query, transaction
 
 NO_SECRET = b"none"  # for `ctxcert certify`, whose store is private to one user and has no authority beside it
-_RECORDS_AT_ONCE = 500
 
 
 def public(sql: Sql) -> list[SigningKey]:
+    """Return the public halves, oldest first."""
     return [SigningKey.FromString(row.public) for row in sql("SELECT public FROM signing_keys ORDER BY position")]
 
 
@@ -29,18 +29,20 @@ listed = query(public)
 
 
 def endorsements(keys: list[SigningKey]) -> list[Envelope]:
+    """Return the statements in which each key vouches for the next."""
     return [key.endorsement for key in keys if key.HasField("endorsement")]
 
 
 def signer(sql: Sql, secret: bytes) -> Ed25519PrivateKey:
+    """Return the key that signs now. Raise ConfigError if the secret does not open it."""
     [row] = sql("SELECT private FROM signing_keys WHERE private IS NOT NULL")
-    return _unsealed(row.private, secret)
+    return _decrypted(row.private, secret)
 
 
 @functools.lru_cache(maxsize=4)
-def _unsealed(sealed: bytes, secret: bytes) -> Ed25519PrivateKey:
+def _decrypted(encrypted: bytes, secret: bytes) -> Ed25519PrivateKey:
     try:
-        key = serialization.load_der_private_key(sealed, secret)
+        key = serialization.load_der_private_key(encrypted, secret)
     except ValueError:
         key = None
     if not isinstance(key, Ed25519PrivateKey):
@@ -48,68 +50,52 @@ def _unsealed(sealed: bytes, secret: bytes) -> Ed25519PrivateKey:
     return key
 
 
-def signature(key: Ed25519PrivateKey, record: bytes) -> bytes:
-    return signing.sign(key, signing.RECORD_TYPE, record).signatures[0].SerializeToString()
-
-
-def envelope(record: bytes, signature: bytes | None) -> Envelope:
-    signed = Envelope(payload=record, payload_type=signing.RECORD_TYPE)
-    if signature:
-        signed.signatures.add().ParseFromString(signature)
-    return signed
-
-
-def _add(sql: Sql, secret: bytes, endorser: Ed25519PrivateKey | None, act: Act) -> SigningKey:
-    key = Ed25519PrivateKey.generate()
-    raw = key.public_key().public_bytes_raw()
-    made = SigningKey(id=signing.key_id(raw), public_key=raw, created_at=stamp(act.now))
+def _add(sql: Sql, secret: bytes, act: Act, *, endorser: Ed25519PrivateKey | None) -> SigningKey:
+    private_key = Ed25519PrivateKey.generate()
+    public_bytes = private_key.public_key().public_bytes_raw()
+    key = SigningKey(id=signing.key_id(public_bytes), public_key=public_bytes, created_at=stamp(act.now))
     if endorser:
-        made.endorsement.CopyFrom(signing.sign(endorser, signing.KEY_TYPE, raw))
+        key.endorsement.CopyFrom(signing.sign(endorser, signing.KEY_TYPE, public_bytes))
     encryption = serialization.BestAvailableEncryption(secret)
-    sealed = key.private_bytes(serialization.Encoding.DER, serialization.PrivateFormat.PKCS8, encryption)
+    encrypted = private_key.private_bytes(serialization.Encoding.DER, serialization.PrivateFormat.PKCS8, encryption)
     sql("UPDATE signing_keys SET private = NULL")
-    insert(sql, "signing_keys", position=next_number(sql, "key"), public=made.SerializeToString(), private=sealed)
-    changes.touch_all(sql)
-    return made
+    position = counters.next_number(sql, "key")
+    insert(sql, "signing_keys", position=position, public=key.SerializeToString(), private=encrypted)
+    nodes.mark_all_changed(sql)
+    return key
 
 
 @transaction
 def prepare(sql: Sql, secret: bytes, act: Act) -> None:
-    """A store gets its first key, and the records that it already holds are signed with it."""
+    """Make sure that the store has a key that the secret opens. A first key also signs the records already there."""
     if not public(sql):
-        _add(sql, secret, None, act)
-        _sign_again(sql, secret, None)
+        _add(sql, secret, act, endorser=None)
+        records.sign_again(sql, signer(sql, secret), earlier_keys=None)
     elif _opens(sql, NO_SECRET) and not _opens(sql, secret):  # the store of `ctxcert certify` is becoming a fleet's
-        _add(sql, secret, signer(sql, NO_SECRET), act)
-    signer(sql, secret)
+        _add(sql, secret, act, endorser=signer(sql, NO_SECRET))
+    signer(sql, secret)  # raises for another fleet's store
 
 
 def _opens(sql: Sql, secret: bytes) -> bool:
     try:
-        return bool(signer(sql, secret))
+        signer(sql, secret)
     except ConfigError:
         return False
+    return True
 
 
 @transaction
 def rotate(sql: Sql, secret: bytes, compromised: bool, act: Act) -> SigningKey:
-    earlier, endorser = signing.public_keys(public(sql)), signer(sql, secret)
+    """Make a new key that the old one vouches for. If the old keys are compromised, drop them and sign all again."""
+    earlier_keys = signing.public_keys(public(sql))
+    last_signer = signer(sql, secret)
     if compromised:
         sql("DELETE FROM signing_keys")
-    made = _add(sql, secret, None if compromised else endorser, act)
-    if compromised:
-        _sign_again(sql, secret, earlier)
-    note(sql, act, "key.rotate", detail=f"to {made.id}{'; the earlier keys are compromised' * compromised}")
-    return made
-
-
-def _sign_again(sql: Sql, secret: bytes, earlier: signing.Keys | None) -> None:
-    """A record that was damaged in the store does not get a good signature this way."""
-    key, last = signer(sql, secret), 0
-    verifiers = [each.verify for each in (earlier or {}).values()]
-    page = "SELECT sequence, record, signature FROM records WHERE sequence > ? ORDER BY sequence LIMIT ?"
-    while rows := sql(page, last, _RECORDS_AT_ONCE):
-        for row in rows:
-            if earlier is None or signing.is_signed(envelope(row.record, row.signature), verifiers):
-                update(sql, "records", ("sequence", row.sequence), signature=signature(key, row.record))
-        last = rows[-1].sequence
+        key = _add(sql, secret, act, endorser=None)
+        records.sign_again(sql, signer(sql, secret), earlier_keys)
+        detail = f"to {key.id}; the earlier keys are compromised"
+    else:
+        key = _add(sql, secret, act, endorser=last_signer)
+        detail = f"to {key.id}"
+    note(sql, act, "key.rotate", detail=detail)
+    return key

@@ -3,121 +3,188 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import NamedTuple
 
+from ctxcert.answers.lifecycle import has_expired, status_at
 from ctxcert.text.times import stamp
 from ctxcert.v1.admin_service_pb2 import NODE_STATE_REMOVED, GetCertificateResponse, ListCertificatesRequest, Node
 from ctxcert.v1.agent_service_pb2 import Hello, Inventory
 from ctxcert.v1.certificate_pb2 import STATUS_VALID, Certificate, Flag
 from ctxcert.v1.record_pb2 import Record
-from ctxcert_aggregator.rules import outliers, queue
-from ctxcert_aggregator.rules.flags import Report
-from ctxcert_aggregator.store import jobs, records
-from ctxcert_aggregator.store.db.core import Sql, moment, ms, query
+from ctxcert_aggregator.rules import outliers
+from ctxcert_aggregator.rules.flags import LastReport
+from ctxcert_aggregator.rules.queue import Queue
+from ctxcert_aggregator.rules.selection import selects
+from ctxcert_aggregator.store import queue, records
+from ctxcert_aggregator.store.db.core import Sql, moment, moment_or_none, ms, query
+from ctxcert_aggregator.store.rows import OF_MODEL, NodeRow, RecordRow, select, typed
 
 _ENOUGH_PEERS = 32  # for a median
 
 
+class ListedNode(NamedTuple):
+    node: Node
+    last_report: LastReport
+
+
 @dataclass(frozen=True)
-class Fleet:
-    nodes: list[tuple[Node, Report]]
-    queue: queue.Queue
+class FleetListing:
+    nodes: list[ListedNode]
+    queue: Queue
 
 
-def _certificate(row: Any, now: datetime) -> Certificate:
-    status = records.status_of(row, now)
-    return Certificate(
+class _Candidate(NamedTuple):
+    """A record that may be listed."""
+
+    row: RecordRow
+    hello: bytes
+    node_is_removed: bool
+    cell_exists: bool
+
+
+def _certificate(row: RecordRow, now: datetime) -> Certificate:
+    """Return a record's status, without the record. Only a valid one shows a figure."""
+    expires = moment(row.expires_ms)
+    certificate = Certificate(
         sequence=row.sequence,
         node=row.node,
         cell_id=row.cell_id,
         model=row.model,
         latency_tier=row.profile_name,
-        status=status,
+        status=status_at(row.status, expires, now),
         status_reason=row.status_reason,
-        certified_context=row.certified_context if status == STATUS_VALID else 0,
-        provisional_context=row.provisional_context if status == STATUS_VALID else 0,
-        expires_at=stamp(moment(row.expires_ms)),
+        expires_at=stamp(expires),
     )
+    if certificate.status == STATUS_VALID:
+        certificate.certified_context = row.certified_context
+        certificate.provisional_context = row.provisional_context
+    return certificate
 
 
-def _slow(sql: Sql, now: datetime, cell_id: str = "") -> dict[int, list[Flag]]:
-    """By sequence number. The last run may be of another cell, since an upgrade is the likeliest cause."""
-    peers = defaultdict(list)
-    for row in sql(
-        f"SELECT * FROM records WHERE {records.VALID} AND expires_ms > ? AND ? IN ('', cell_id)", ms(now), cell_id
-    ):
-        peers[row.cell_id, row.profile_name].append((row, outliers.speeds(Record.FromString(row.record))))
+def _outlier_flags(sql: Sql, now: datetime, cell_id: str = "") -> dict[int, list[Flag]]:
+    """Return the outlier flags of the valid records, by sequence number. An empty `cell_id` means all cells."""
+    groups = defaultdict(list)
+    statement = f"SELECT * FROM records WHERE {records.VALID_AT} AND ? IN ('', cell_id)"
+    for row in select(sql, RecordRow, statement, ms(now), cell_id):
+        groups[row.cell_id, row.profile_name].append(row)
     flags = {}
-    for group in peers.values():
-        some = [speeds for _, speeds in group[:: 1 + len(group) // _ENOUGH_PEERS]]
-        for row, own in group:
-            earlier = sql(
-                "SELECT record FROM records WHERE node = ? AND model = ? AND profile_name = ? AND sequence < ?"
-                " AND series_id <> ? ORDER BY sequence DESC LIMIT 1",
-                *(row.node, row.model, row.profile_name, row.sequence, row.series_id),
-            )
-            last = outliers.speeds(Record.FromString(earlier[0].record)) if earlier else {}
-            flags[row.sequence] = outliers.flags(row.model, own, [each for each in some if each is not own], last)
+    for group in groups.values():
+        speeds = {row.sequence: outliers.speeds(Record.FromString(row.record)) for row in group}
+        step = 1 + len(group) // _ENOUGH_PEERS
+        some_sequences = [row.sequence for row in group[::step]]
+        for row in group:
+            peers = [speeds[sequence] for sequence in some_sequences if sequence != row.sequence]
+            flags[row.sequence] = outliers.flags(row.model, speeds[row.sequence], peers, _last_speeds(sql, row))
     return flags
+
+
+def _last_speeds(sql: Sql, row: RecordRow) -> outliers.Speeds:
+    """Return the model's speeds before this record. They may be another cell's, since upgrades often slow a model."""
+    earlier = sql(
+        f"SELECT record FROM records WHERE {OF_MODEL} AND sequence < ? AND series_id <> ?"
+        " ORDER BY sequence DESC LIMIT 1",
+        row.node,
+        row.model,
+        row.profile_name,
+        row.sequence,
+        row.series_id,
+    )
+    return outliers.speeds(Record.FromString(earlier[0].record)) if earlier else {}
 
 
 @query
 def certificates(sql: Sql, request: ListCertificatesRequest, now: datetime) -> list[Certificate]:
-    where, values = ("latest = 1", []) if request.all else (records.RECENT, [ms(now)])
+    """Return the latest certificate of each selected cell and profile, by node, model and profile."""
+    if request.all:
+        candidates = _candidates(sql, "latest = 1")
+    else:
+        candidates = _only_current(sql, _candidates(sql, records.RECENT_AT, ms(now)), now)
+    flags = _outlier_flags(sql, now)
+    listed = []
+    for candidate in candidates:
+        row = candidate.row
+        if selects(request.selector, row.node, Hello.FromString(candidate.hello).labels, row.model):
+            found = _certificate(row, now)
+            found.flags.extend(flags.get(row.sequence, []))
+            listed.append(found)
+    return listed
+
+
+def _candidates(sql: Sql, where: str, *values: object) -> list[_Candidate]:
     rows = sql(
         "SELECT records.*, hello, state, cells.backend FROM records JOIN nodes ON name = records.node"
         " LEFT JOIN cells ON cells.node = records.node AND cells.cell_id = records.cell_id"
         f" WHERE {where} ORDER BY records.node, records.model, profile_name, sequence",
         *values,
     )
+    return [
+        _Candidate(
+            row=typed(RecordRow, row),
+            hello=row.hello,
+            node_is_removed=row.state == NODE_STATE_REMOVED,
+            cell_exists=row.backend is not None,
+        )
+        for row in rows
+    ]
+
+
+def _only_current(sql: Sql, candidates: list[_Candidate], now: datetime) -> list[_Candidate]:
+    """Keep the records of the profiles in force whose cell exists, or that are the last word on their model.
+
+    This is not `find_predecessors`: a model's newest record stays listed even if its cell went back to an older one.
+    """
     in_force = {row.name for row in sql("SELECT name FROM profiles")}
-    newest = {(row.node, row.model, row.profile_name): row.sequence for row in rows}
-    slow, listed = _slow(sql, now), []
-    for row in rows:
-        key = (row.node, row.model, row.profile_name)
-        missed = newest[key] == row.sequence and row.expires_ms > ms(now) and row.state != NODE_STATE_REMOVED
-        current = row.profile_name in in_force and (row.backend is not None or missed)
-        labels = Hello.FromString(row.hello).labels
-        if (current or request.all) and queue.selects(request.selector, row.node, labels, row.model):
-            listed.append(_certificate(row, now))
-            listed[-1].flags.extend(slow.get(row.sequence, []))
-    return listed
+    newest = {}
+    for candidate in candidates:
+        row = candidate.row
+        newest[row.node, row.model, row.profile_name] = row.sequence
+    current = []
+    for candidate in candidates:
+        row = candidate.row
+        is_newest = newest[row.node, row.model, row.profile_name] == row.sequence
+        is_last_word = is_newest and not candidate.node_is_removed and not has_expired(moment(row.expires_ms), now)
+        if row.profile_name in in_force and (candidate.cell_exists or is_last_word):
+            current.append(candidate)
+    return current
 
 
 @query
 def certificate(sql: Sql, sequence: int, now: datetime) -> GetCertificateResponse:
+    """Return one certificate with its record, and the history of its node, model and profile."""
     row = records.find(sql, sequence)
     found = _certificate(row, now)
     found.record.ParseFromString(row.record)
-    found.flags.extend(_slow(sql, now, row.cell_id).get(sequence, []))
-    history = sql(
-        "SELECT * FROM records WHERE node = ? AND model = ? AND profile_name = ? ORDER BY sequence DESC",
-        *(row.node, row.model, row.profile_name),
-    )
+    found.flags.extend(_outlier_flags(sql, now, row.cell_id).get(sequence, []))
+    statement = f"SELECT * FROM records WHERE {OF_MODEL} ORDER BY sequence DESC"
+    history = select(sql, RecordRow, statement, row.node, row.model, row.profile_name)
     return GetCertificateResponse(certificate=found, history=[_certificate(past, now) for past in history])
 
 
 @query
-def fleet(sql: Sql, now: datetime) -> Fleet:
-    slow, flags = _slow(sql, now), defaultdict[str, list[Flag]](list)
-    for row in sql(f"SELECT sequence, node FROM records WHERE {records.VALID} AND expires_ms > ?", ms(now)):
-        flags[row.node] += slow.get(row.sequence, [])
-    nodes = []
-    for row in sql("SELECT *, (SELECT count(*) FROM cells WHERE node = name) AS cells FROM nodes ORDER BY name"):
-        hello = Hello.FromString(row.hello or b"")
-        seen, copy_seen, expires = (
-            moment(value) if value else None for value in (row.seen_ms, row.copy_seen_ms, row.identity_expires_ms)
-        )
-        node = Node(
-            name=row.name,
-            role=row.role,
-            state=row.state,
-            seen_at=stamp(seen),
-            version=hello.version,
-            labels=hello.labels,
-            cells=row.cells,
-            flags=flags[row.name],
-            identity_expires_at=stamp(expires),
-        )
-        nodes.append((node, Report(Inventory.FromString(row.inventory or b""), seen, copy_seen)))
-    return Fleet(nodes, jobs.read(sql, now))
+def fleet(sql: Sql, now: datetime) -> FleetListing:
+    """Return every node, with only its outlier flags so far, and the queue."""
+    by_sequence = _outlier_flags(sql, now)
+    by_node: dict[str, list[Flag]] = defaultdict(list)
+    for row in sql(f"SELECT sequence, node FROM records WHERE {records.VALID_AT}", ms(now)):
+        by_node[row.node] += by_sequence.get(row.sequence, [])
+    rows = sql("SELECT *, (SELECT count(*) FROM cells WHERE node = name) AS cells FROM nodes ORDER BY name")
+    nodes = [_listed_node(typed(NodeRow, row), row.cells, by_node[row.name]) for row in rows]
+    return FleetListing(nodes, queue.read(sql, now))
+
+
+def _listed_node(row: NodeRow, cell_count: int, flags: list[Flag]) -> ListedNode:
+    hello = Hello.FromString(row.hello or b"")
+    seen = moment_or_none(row.seen_ms)
+    node = Node(
+        name=row.name,
+        role=row.role,
+        state=row.state,
+        seen_at=stamp(seen),
+        version=hello.version,
+        labels=hello.labels,
+        cells=cell_count,
+        flags=flags,
+        identity_expires_at=stamp(moment_or_none(row.identity_expires_ms)),
+    )
+    inventory = Inventory.FromString(row.inventory or b"")
+    return ListedNode(node, LastReport(inventory, seen=seen, copy_seen=moment_or_none(row.copy_seen_ms)))

@@ -1,137 +1,179 @@
-"""The fleet's profiles, and asking for cells to be measured again."""
+"""The `profiles` table: the fleet's policy, and what a new one does to the records."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import NamedTuple
 
-from ctxcert.v1.admin_service_pb2 import PolicyChange, Recertification, RecertifyRequest
-from ctxcert.v1.agent_service_pb2 import Hello
+from ctxcert.answers.lifecycle import claim_of
+from ctxcert.v1.admin_service_pb2 import PolicyChange
 from ctxcert.v1.certificate_pb2 import STATUS_STALE
 from ctxcert.v1.policy_pb2 import Level, Profile
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.judge.evidence import Evidence
 from ctxcert_aggregator.judge.record.issue import JUDGE_VERSION
-from ctxcert_aggregator.rules import queue
-from ctxcert_aggregator.store import changes, jobs, ladders, records
+from ctxcert_aggregator.rules import jobs as job_rules
+from ctxcert_aggregator.rules.staleness import Reason
+from ctxcert_aggregator.store import jobs, nodes, records, runs, samples, series
 from ctxcert_aggregator.store.audit import Act, note
-from ctxcert_aggregator.store.db.core import WORK, Refused, Sql, insert, ms, query, transaction
+from ctxcert_aggregator.store.db.core import Sql, insert, ms, query, transaction
+from ctxcert_aggregator.store.rows import OF_CELL, OF_PROFILE, select
+
+
+class _CellName(NamedTuple):
+    node: str
+    cell_id: str
+    model: str
+
+
+class ValidRecord(NamedTuple):
+    """A valid record, with its series."""
+
+    node: str
+    cell_id: str
+    profile_name: str
+    certified_context: int
+    provisional_context: int
+    record: bytes
+    series_id: str
+    workload: str
+    withdrawn: int
+    opened_ms: int
 
 
 @dataclass(frozen=True)
 class Affected:
+    """One cell under one profile that is new, changed or dropped."""
+
     change: PolicyChange
     profile: Profile | None = None  # None when it is dropped
-    basis: Any = None  # the valid record whose samples can be judged under it, if there is one
+    basis: ValidRecord | None = None  # a record whose samples can be judged under the profile
 
 
-def _profiles(sql: Sql) -> list[Profile]:
+def in_force(sql: Sql) -> list[Profile]:
+    """Return the fleet's profiles, in order of name."""
     return [Profile.FromString(row.profile) for row in sql("SELECT profile FROM profiles ORDER BY name")]
 
 
-profiles = query(_profiles)
+profiles = query(in_force)
 
 
 def _affected(sql: Sql, wanted: Sequence[Profile], now: datetime) -> list[Affected]:
-    found, in_force = [], _profiles(sql)
-    for cell in sql("SELECT node, cell_id, model FROM cells ORDER BY node, model"):
-        rows = sql(
-            "SELECT records.*, workload, withdrawn, opened_ms FROM records JOIN series ON series.id = series_id"
-            f" WHERE {records.VALID} AND records.node = ? AND records.cell_id = ? AND expires_ms > ?"
-            " ORDER BY opened_ms DESC",
-            *(cell.node, cell.cell_id, ms(now)),
-        )
-        valid = {row.profile_name: row for row in rows}
-        for name, profile in (dict.fromkeys(valid) | {profile.name: profile for profile in wanted}).items():
-            own = valid.get(name)
-            if profile and (_is_judged_under(own, profile) if own else profile in in_force):
-                continue
-            change = PolicyChange(**cell._asdict(), latency_tier=name, dropped=profile is None)
-            if own:
-                change.before_context = records.claim_of(own)
-            workload = ladders.workload_key(profile.workload) if profile else None
-            basis = next((row for row in rows if row.workload == workload and _is_newest_evidence(sql, row)), None)
-            found.append(Affected(change, profile, basis))
+    """Return what a policy of the `wanted` profiles would change."""
+    current = in_force(sql)
+    found: list[Affected] = []
+    for cell in select(sql, _CellName, "SELECT node, cell_id, model FROM cells ORDER BY node, model"):
+        found += _affected_on_cell(sql, cell, wanted, current, now)
     return found
-
-
-def _is_newest_evidence(sql: Sql, row: Any) -> bool:
-    """Old samples may not give a new record while later ones, which may say otherwise, are left out."""
-    where = f"{records.OF_CELL} AND workload = ? AND opened_ms > ? AND id IN (SELECT series_id FROM runs)"
-    later = sql(f"SELECT 1 FROM series WHERE {where}", row.node, row.cell_id, row.workload, row.opened_ms)
-    return not row.withdrawn and not later
-
-
-def _is_judged_under(row: Any, profile: Profile) -> bool:
-    record = Record.FromString(row.record)
-    return record.profile == profile and record.provenance.judge_version == JUDGE_VERSION
 
 
 affected = query(_affected)
 
 
+def _affected_on_cell(
+    sql: Sql, cell: _CellName, wanted: Sequence[Profile], current: Sequence[Profile], now: datetime
+) -> Iterator[Affected]:
+    valid = _valid_records(sql, cell, now)
+    valid_by_name = {row.profile_name: row for row in valid}
+    wanted_by_name = {profile.name: profile for profile in wanted}
+    for name in dict.fromkeys([*valid_by_name, *wanted_by_name]):
+        own = valid_by_name.get(name)
+        profile = wanted_by_name.get(name)
+        if profile is not None and _is_unchanged(profile, own, current):
+            continue
+        change = PolicyChange(
+            node=cell.node, cell_id=cell.cell_id, model=cell.model, latency_tier=name, dropped=profile is None
+        )
+        if own:
+            change.before_context = claim_of(own)
+        if profile is None:
+            yield Affected(change)
+        else:
+            yield Affected(change, profile, _find_basis(sql, valid, profile))
+
+
+def _valid_records(sql: Sql, cell: _CellName, now: datetime) -> list[ValidRecord]:
+    """Return a cell's valid records, those with the newest evidence first."""
+    statement = (
+        "SELECT records.*, workload, withdrawn, opened_ms FROM records JOIN series ON series.id = series_id"
+        f" WHERE {records.VALID_AT} AND records.node = ? AND records.cell_id = ? ORDER BY opened_ms DESC"
+    )
+    return select(sql, ValidRecord, statement, ms(now), cell.node, cell.cell_id)
+
+
+def _is_unchanged(profile: Profile, own: ValidRecord | None, current: Sequence[Profile]) -> bool:
+    """Return whether a wanted profile changes nothing for a cell. `own` is the cell's record under that name."""
+    if own is None:
+        return profile in current
+    record = Record.FromString(own.record)
+    return record.profile == profile and record.provenance.judge_version == JUDGE_VERSION
+
+
+def _find_basis(sql: Sql, valid: Sequence[ValidRecord], profile: Profile) -> ValidRecord | None:
+    workload = series.workload_key(profile.workload)
+    for row in valid:
+        if row.workload == workload and not row.withdrawn and not _has_later_samples(sql, row):
+            return row
+    return None
+
+
+def _has_later_samples(sql: Sql, row: ValidRecord) -> bool:
+    """Return whether the workload has been run again since. Old samples must not hide later ones that may disagree."""
+    where = f"{OF_CELL} AND workload = ? AND opened_ms > ? AND id IN (SELECT series_id FROM runs)"
+    return bool(sql(f"SELECT 1 FROM series WHERE {where}", row.node, row.cell_id, row.workload, row.opened_ms))
+
+
 @query
 def evidence_for(sql: Sql, item: Affected, level: Level.ValueType) -> Evidence | None:
-    if not item.profile or not item.basis or not ladders.is_settled(sql, item.basis.series_id):
+    """Return the stored evidence that can be judged under the item's new profile, if there is any."""
+    if item.profile is None or item.basis is None or not runs.all_ended(sql, item.basis.series_id):
         return None
-    cell = Record.FromString(item.basis.record).cell
-    return Evidence(cell, item.profile, level, *ladders.read_series(sql, item.basis.series_id))
+    return Evidence(
+        cell=Record.FromString(item.basis.record).cell,
+        profile=item.profile,
+        level=level,
+        runs=runs.of_series(sql, item.basis.series_id),
+        samples=samples.of_series(sql, item.basis.series_id),
+    )
 
 
 @transaction
 def apply(sql: Sql, wanted: Sequence[Profile] | None, level: Level.ValueType, act: Act) -> None:
-    """Records of other budgets go stale at once. Their jobs go on from the same samples, and may need no more.
+    """Make these the fleet's profiles. With None the profiles stay, and only an earlier judge's records are affected.
 
-    With None the profiles stay, and only the records of an earlier judge are affected.
+    Affected records go stale at once. Their jobs go on from the same samples, and may need no more.
     """
-    wanted = _profiles(sql) if wanted is None else wanted
-    items, in_force = _affected(sql, wanted, act.now), _profiles(sql)
-    for profile in in_force:
+    current = in_force(sql)
+    if wanted is None:
+        wanted = current
+    items = _affected(sql, wanted, act.now)
+    _replace_profiles(sql, current, wanted, act)
+    for item in items:
+        _end_and_requeue(sql, item, level, act)
+
+
+def _replace_profiles(sql: Sql, current: list[Profile], wanted: Sequence[Profile], act: Act) -> None:
+    for profile in current:
         if profile not in wanted:
-            sql("DELETE FROM jobs WHERE profile_name = ?", profile.name)
+            jobs.delete_of_profile(sql, profile.name)
             sql("DELETE FROM profiles WHERE name = ?", profile.name)
     for profile in wanted:
-        if profile not in in_force:
+        if profile not in current:
             insert(sql, "profiles", name=profile.name, profile=profile.SerializeToString())
-    if sorted(wanted, key=lambda profile: profile.name) != in_force:
-        note(sql, act, "policy.apply", detail="; ".join(" ".join(str(profile).split()) for profile in wanted))
-        changes.touch_all(sql)
-    for item in items:
-        change, basis = item.change, item.basis
-        key = (change.node, change.cell_id)
-        reason = "its profile was dropped" if change.dropped else "its profile, or the way it is judged, changed"
-        records.end(sql, STATUS_STALE, reason, act, records.OF_PROFILE, *key, change.latency_tier)
-        if item.profile and basis:
-            cell = Record.FromString(basis.record).cell.SerializeToString()
-            resume = {"series_id": basis.series_id, "cell": cell, "unjudged": 1}
-            jobs.add(sql, *key, item.profile, level, queue.STALE, act.now, **resume)
+    if sorted(wanted, key=lambda profile: profile.name) != current:
+        note(sql, act, "policy.apply", detail="; ".join(_on_one_line(profile) for profile in wanted))
+        nodes.mark_all_changed(sql)
 
 
-@transaction
-def recertify(sql: Sql, request: RecertifyRequest, level: Level.ValueType, act: Act) -> list[Recertification]:
-    chosen, in_force = [], _profiles(sql)
-    for row in sql("SELECT node, cell_id, model, hello FROM cells JOIN nodes ON name = node ORDER BY node, model"):
-        if not queue.selects(request.selector, row.node, Hello.FromString(row.hello).labels, row.model):
-            continue
-        chosen.append(Recertification(node=row.node, cell_id=row.cell_id, model=row.model))
-        if estimate_ms := _last_took_ms(sql, row.node, row.cell_id):
-            chosen[-1].estimate_s = estimate_ms / 1000
-        if request.dry_run:
-            continue
-        for profile in in_force:
-            first = jobs.first_level(sql, row.node, row.cell_id, profile.name, level, act.now)
-            afresh = {"evidence_since_ms": ms(act.now), "ignores_windows": int(request.now)}
-            jobs.add(sql, row.node, row.cell_id, profile, first, queue.REQUESTED, act.now, **afresh)
-        note(sql, act, "cell.recertify", row.node, f"{row.model} ({row.cell_id}){', now' * request.now}")
-    if not chosen:
-        raise Refused("no cell matches; `ctxcert certs list` and `ctxcert nodes list` show what there is")
-    sql.announce(WORK)
-    return chosen
+def _on_one_line(profile: Profile) -> str:
+    return " ".join(str(profile).split())
 
 
-def _last_took_ms(sql: Sql, node: str, cell_id: str) -> int:
-    """Profiles with one workload share their samples, so each series counts once."""
-    rows = sql("SELECT node, series_id, measuring_ms FROM records WHERE cell_id = ? AND latest = 1", cell_id)
-    source = node if any(row.node == node for row in rows) or not rows else rows[0].node
-    series = {row.series_id: row.measuring_ms for row in sorted(rows) if row.node == source}
-    return int(sum(series.values()))
+def _end_and_requeue(sql: Sql, item: Affected, level: Level.ValueType, act: Act) -> None:
+    change = item.change
+    why = "its profile was dropped" if change.dropped else "its profile, or the way it is judged, changed"
+    records.end(sql, STATUS_STALE, Reason(why), act, OF_PROFILE, change.node, change.cell_id, change.latency_tier)
+    if item.profile is not None and item.basis is not None:
+        cell = Record.FromString(item.basis.record).cell.SerializeToString()
+        state = job_rules.rejudged(level, item.basis.series_id)
+        jobs.add(sql, change.node, change.cell_id, item.profile, state, act.now, cell=cell)

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Any
+from typing import NamedTuple
 
-from ctxcert.facts import offering, text_of
+from ctxcert.answers.lifecycle import find_predecessors, model_key
+from ctxcert.facts import text_of
 from ctxcert.v1.answer_pb2 import Answer
 from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.certificate_pb2 import STATUS_REVOKED, STATUS_STALE
@@ -12,105 +13,164 @@ from ctxcert.v1.certificate_service_pb2 import Ended
 from ctxcert.v1.identity_service_pb2 import ROLE_AGENT
 from ctxcert.v1.policy_pb2 import Profile
 from ctxcert.v1.record_pb2 import Record
-from ctxcert_aggregator.rules import answers as standing
-from ctxcert_aggregator.rules.answers import StoredRecord
-from ctxcert_aggregator.store import changes, keys
-from ctxcert_aggregator.store.db.core import Sql, moment, ms, query, transaction
+from ctxcert_aggregator.rules.answers import StoredRecord, answer_of, inherited, unmeasured
+from ctxcert_aggregator.store import cells, counters, keys, records
+from ctxcert_aggregator.store.db.core import Sql, moment_or_none, ms, query, transaction
+from ctxcert_aggregator.store.nodes import mark_changed
 
 _LATEST = "SELECT records.*, withdrawn FROM records JOIN series ON series.id = series_id WHERE latest = 1"
+_CELL_EXISTS = "records.cell_id IN (SELECT cell_id FROM cells WHERE node = ?)"
+_EXPIRIES_TOLD = "expiries_told_ms"
 
 
-def _standing(row: Any) -> StoredRecord:
-    signed = keys.envelope(row.record, row.signature)
-    return StoredRecord(Record.FromString(row.record), signed, row.status, row.status_reason, bool(row.withdrawn))
+class Changes(NamedTuple):
+    revision: int  # the present one
+    ended_by_node: dict[str, list[Ended]]  # each node that has changed, with its records that ended
+
+
+class _Latest(NamedTuple):
+    """The latest record of a cell and profile. The two come from its row, so a damaged record stays in its place."""
+
+    cell_id: str
+    profile_name: str
+    stored: StoredRecord
+
+
+def _latest_records(sql: Sql, clauses: str, *values: object) -> list[_Latest]:
+    found = []
+    for row in sql(f"{_LATEST} {clauses}", *values):
+        stored = StoredRecord(
+            record=Record.FromString(row.record),
+            envelope=records.envelope(row.record, row.signature),
+            status=row.status,
+            reason=row.status_reason,
+            reason_code=row.reason_code,
+            withdrawn=bool(row.withdrawn),
+        )
+        found.append(_Latest(row.cell_id, row.profile_name, stored))
+    return found
 
 
 @query
 def answers(sql: Sql, node: str, now: datetime) -> list[Answer]:
-    """One for each cell and profile, and one for each model that has gone, until its record would have expired."""
+    """Return an answer for each cell and profile, and for each model that has gone until its record would expire."""
     endorsements = keys.endorsements(keys.public(sql))
     found = list(_answers(sql, node, now))
-    for each in found:
-        if each.sequence:
-            each.endorsements.extend(endorsements)
+    for answer in found:
+        if answer.sequence:
+            answer.endorsements.extend(endorsements)
     return found
 
 
 def _answers(sql: Sql, node: str, now: datetime) -> Iterator[Answer]:
-    cells = {row.cell_id: Cell.FromString(row.cell) for row in sql("SELECT * FROM cells WHERE node = ?", node)}
+    present = [Cell.FromString(row.cell) for row in cells.of_node(sql, node)]
     profiles = {row.name: Profile.FromString(row.profile) for row in sql("SELECT * FROM profiles")}
-    present = "cell_id IN (SELECT cell_id FROM cells WHERE node = ?)"
     own = {
-        (row.cell_id, row.profile_name): _standing(row)
-        for row in sql(f"{_LATEST} AND records.node = ? AND records.{present}", node, node)
+        (latest.cell_id, latest.profile_name): latest.stored
+        for latest in _latest_records(sql, f"AND records.node = ? AND {_CELL_EXISTS}", node, node)
     }
-    gone = {}
-    for row in sql(
-        f"{_LATEST} AND records.node = ? AND expires_ms > ? AND NOT records.{present} ORDER BY sequence",
-        *(node, ms(now), node),
-    ):
-        past = _standing(row)
-        gone[offering(past.record.cell.facts), row.profile_name] = past
-    for cell in cells.values():
+    past = _past_records(sql, node, now)
+    successions = {}
+    for name in sorted(profiles.keys() | past.keys()):
+        served = present if name in profiles else []  # no cell is served under a profile that was dropped
+        successions[name] = find_predecessors(
+            cells={cell.id: model_key(cell.facts) for cell in served},
+            measured={cell.id for cell in served if (cell.id, name) in own},
+            past=[(model_key(stored.record.cell.facts), stored) for stored in past.get(name, [])],
+        )
+    for cell in present:
         for name, profile in profiles.items():
-            before = gone.pop((offering(cell.facts), name), None)
             if (cell.id, name) in own:
-                yield standing.answer_of(own.pop((cell.id, name)), current=True)
+                yield answer_of(own[cell.id, name], current=True)
+            elif predecessor := successions[name].predecessors.get(cell.id):
+                yield inherited(node, cell, profile, predecessor)
             else:
-                yield standing.unmeasured(node, cell, profile, before)
-    for past in (*own.values(), *gone.values()):  # what is left of `own` is of profiles that were dropped
-        yield standing.answer_of(past, current=False)
+                yield unmeasured(node, cell, profile)
+    for (_, name), stored in own.items():
+        if name not in profiles:
+            yield answer_of(stored, current=False)
+    for succession in successions.values():
+        for stored in succession.gone:
+            yield answer_of(stored, current=False)
+
+
+def _past_records(sql: Sql, node: str, now: datetime) -> dict[str, list[StoredRecord]]:
+    """Return the unexpired records of the cells that a node no longer has, by profile and oldest first."""
+    clauses = f"AND records.node = ? AND expires_ms > ? AND NOT {_CELL_EXISTS} ORDER BY sequence"
+    by_profile: dict[str, list[StoredRecord]] = {}
+    for latest in _latest_records(sql, clauses, node, ms(now), node):
+        by_profile.setdefault(latest.profile_name, []).append(latest.stored)
+    return by_profile
 
 
 @query
 def last_certified(sql: Sql) -> list[Answer]:
-    """For the store of `ctxcert certify`, which has no profiles in force and knows only of the last cell."""
+    """Return the newest answer of each model and profile.
+
+    This is for the store of `ctxcert certify`, which has no profiles in force and knows only of the last cell.
+    """
     newest = {}
-    for row in sql(f"{_LATEST} ORDER BY sequence"):
-        answer = standing.answer_of(_standing(row), current=True)
-        newest[row.node, text_of(answer.facts, "backend"), row.model, row.profile_name] = answer
+    for latest in _latest_records(sql, "ORDER BY sequence"):
+        answer = answer_of(latest.stored, current=True)
+        newest[answer.node, text_of(answer.facts, "backend"), answer.model, latest.profile_name] = answer
     return list(newest.values())
 
 
 @query
 def nodes(sql: Sql) -> list[str]:
+    """Return the names of the nodes that have an agent, in order."""
     return sorted(row.name for row in sql("SELECT name FROM nodes WHERE role = ?", ROLE_AGENT))
 
 
 @query
-def since(sql: Sql, node: str, cursor: int) -> tuple[int, dict[str, list[Ended]]]:
-    """The present revision, and the nodes that have changed, each with its records that ended."""
-    [(revision,)] = sql("SELECT value FROM counters WHERE name = 'revision'")
-    cursor = cursor if cursor <= revision else 0  # it came from another fleet
-    where, values = ("AND {} = ?", [node]) if node else ("", [])
-    changed: dict[str, list[Ended]] = {
-        row.name: []
-        for row in sql(
-            f"SELECT name FROM nodes WHERE role = ? AND revision > ? {where.format('name')} ORDER BY revision",
-            *(ROLE_AGENT, cursor or -1, *values),
-        )
-    }
+def since(sql: Sql, node: str, cursor: int) -> Changes:
+    """Return what has changed after the revision `cursor`. An empty `node` means all nodes."""
+    revision = counters.read(sql, "revision")
+    if cursor > revision:  # it came from another fleet
+        cursor = 0
+    ended_by_node: dict[str, list[Ended]] = {name: [] for name in _changed_nodes(sql, node, cursor)}
     if cursor:
-        for row in sql(
-            "SELECT node, sequence, status, status_reason, ended_revision FROM records"
-            f" WHERE ended_revision > ? AND status IN (?, ?) {where.format('node')} ORDER BY ended_revision",
-            *(cursor, STATUS_STALE, STATUS_REVOKED, *values),
-        ):
-            ended = Ended(sequence=row.sequence, status=row.status, reason=row.status_reason, cursor=row.ended_revision)
-            changed.setdefault(row.node, []).append(ended)
-    return revision, changed
+        for name, ended in _ended_records(sql, node, cursor):
+            ended_by_node.setdefault(name, []).append(ended)
+    return Changes(revision, ended_by_node)
+
+
+def _changed_nodes(sql: Sql, node: str, cursor: int) -> list[str]:
+    where = "role = ? AND revision > ?"
+    values: list[object] = [ROLE_AGENT, cursor or -1]  # with no cursor, also the nodes that are still at revision 0
+    if node:
+        where += " AND name = ?"
+        values.append(node)
+    return [row.name for row in sql(f"SELECT name FROM nodes WHERE {where} ORDER BY revision", *values)]
+
+
+def _ended_records(sql: Sql, node: str, cursor: int) -> Iterator[tuple[str, Ended]]:
+    """Yield each record that went stale or was revoked after the cursor, with its node."""
+    where = "ended_revision > ? AND status IN (?, ?)"
+    values: list[object] = [cursor, STATUS_STALE, STATUS_REVOKED]
+    if node:
+        where += " AND node = ?"
+        values.append(node)
+    columns = "node, sequence, status, status_reason, ended_revision"
+    for row in sql(f"SELECT {columns} FROM records WHERE {where} ORDER BY ended_revision", *values):
+        ended = Ended(sequence=row.sequence, status=row.status, reason=row.status_reason, cursor=row.ended_revision)
+        yield row.node, ended
 
 
 @transaction
 def announce_expiries(sql: Sql, now: datetime) -> datetime | None:
-    """Expiry is never stored, but watchers must hear of it. Gives the next one."""
-    [(told_ms,)] = sql("SELECT value FROM counters WHERE name = 'expiries_told_ms'")
-    due = sql(
+    """Tell watchers of the records that have expired since the last call, and return when the next one expires.
+
+    Expiry is never stored, so nothing else would tell them.
+    """
+    told_ms = counters.read(sql, _EXPIRIES_TOLD)
+    expired = sql(
         "SELECT DISTINCT node FROM records WHERE latest = 1 AND expires_ms > ? AND expires_ms <= ?", told_ms, ms(now)
     )
-    for row in due:
-        changes.touch(sql, row.node)
-    if due or told_ms > ms(now):
-        sql("UPDATE counters SET value = ? WHERE name = 'expiries_told_ms'", ms(now))
-    [(next_ms,)] = sql("SELECT min(expires_ms) FROM records WHERE latest = 1 AND expires_ms > ?", ms(now))
-    return moment(next_ms) if next_ms else None
+    for row in expired:
+        mark_changed(sql, row.node)
+    clock_went_back = told_ms > ms(now)
+    if expired or clock_went_back:
+        counters.write(sql, _EXPIRIES_TOLD, ms(now))
+    [first] = sql("SELECT min(expires_ms) AS expires_ms FROM records WHERE latest = 1 AND expires_ms > ?", ms(now))
+    return moment_or_none(first.expires_ms)

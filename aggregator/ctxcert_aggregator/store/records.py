@@ -1,60 +1,66 @@
-"""Records, and the status that lives beside each."""
+"""The `records` table: each record, its signature and its status."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
 
-from ctxcert.facts import text_of
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from ctxcert.answers.lifecycle import claim_of
 from ctxcert.text.units import format_tokens
-from ctxcert.v1.certificate_pb2 import STATUS_EXPIRED, STATUS_REVOKED, STATUS_SUPERSEDED, STATUS_VALID, Status
+from ctxcert.trust import signing
+from ctxcert.v1.certificate_pb2 import STATUS_REVOKED, STATUS_SUPERSEDED, STATUS_VALID, Status
+from ctxcert.v1.envelope_pb2 import Envelope
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.judge.record.issue import LIFETIME
-from ctxcert_aggregator.store import changes, keys
+from ctxcert_aggregator.rules.staleness import Reason, model_name
+from ctxcert_aggregator.store import counters, jobs, nodes, series
 from ctxcert_aggregator.store.audit import Act, note
-from ctxcert_aggregator.store.db.core import Refused, Sql, insert, ms, next_number, transaction, update
+from ctxcert_aggregator.store.db.core import Refused, Sql, insert, ms, transaction, update
+from ctxcert_aggregator.store.rows import OF_CELL, OF_PROFILE, RecordRow, select_one
 
-VALID = f"latest = 1 AND status = {STATUS_VALID}"  # or expired, which is never stored
-# The latest of each cell that is there now, and of those gone while theirs had time left.
-RECENT = """sequence IN (
+# Nothing has ended the record. It may have expired, since expiry is never stored.
+NOT_ENDED = f"latest = 1 AND status = {STATUS_VALID}"
+# The record is valid, and has not expired at the time that is given as the parameter.
+VALID_AT = f"{NOT_ENDED} AND expires_ms > ?"
+# The latest record of each cell that exists now, and of each cell that is gone if that record has not expired.
+RECENT_AT = """sequence IN (
     SELECT sequence FROM records WHERE latest = 1 AND expires_ms > ?
     UNION SELECT (
         SELECT sequence FROM records
         WHERE latest = 1 AND records.node = cells.node AND records.cell_id = cells.cell_id AND profile_name = name
     ) FROM cells CROSS JOIN profiles
 )"""
-OF_CELL = "node = ? AND cell_id = ?"
-OF_PROFILE = "node = ? AND cell_id = ? AND profile_name = ?"
 
-
-def status_of(row: Any, now: datetime) -> Status.ValueType:
-    return STATUS_EXPIRED if row.status == STATUS_VALID and row.expires_ms <= ms(now) else row.status
-
-
-def claim_of(record: Any) -> int:
-    return int(max(record.certified_context, record.provisional_context))
+_RECORDS_AT_ONCE = 500
 
 
 @dataclass(frozen=True)
 class NewRecord:
+    """A record that the judge has made, and what is stored beside it."""
+
     record: Record  # without its number
     measuring_ms: float = 0
-    earlier_runs: Sequence[str] = ()
+    earlier_runs: Sequence[str] = ()  # the ids of the runs that belonged to an earlier job
 
 
-def add(sql: Sql, finding: NewRecord, series_id: str, secret: bytes, now: datetime) -> bytes:
-    """Number the record and serialise it, once. These bytes are what is stored, signed and served."""
+def find(sql: Sql, sequence: int) -> RecordRow:
+    """Return a record's row, or refuse a number that no record has."""
+    row = select_one(sql, RecordRow, "SELECT * FROM records WHERE sequence = ?", sequence)
+    if row is None:
+        raise Refused(f"there is no certificate {sequence}; `ctxcert certs list` shows their numbers")
+    return row
+
+
+def add(sql: Sql, new: NewRecord, series_id: str, key: Ed25519PrivateKey, now: datetime) -> bytes:
+    """Number, sign and store a record, and return its bytes. It is serialised only here, and served as these bytes."""
     record = Record()
-    record.CopyFrom(finding.record)
-    record.sequence = next_number(sql, "record")
+    record.CopyFrom(new.record)
+    record.sequence = counters.next_number(sql, "record")
     data = record.SerializeToString(deterministic=True)
-    key = (record.node, record.cell.id, record.latency_tier)
-    sql(
-        f"UPDATE records SET status = ?, status_reason = ? WHERE {VALID} AND {OF_PROFILE} AND expires_ms > ?",
-        *(STATUS_SUPERSEDED, f"replaced by {record.sequence}", *key, ms(now)),
-    )
-    sql(f"UPDATE records SET latest = 0 WHERE latest = 1 AND {OF_PROFILE}", *key)
-    expires, model = record.expires_at.ToDatetime(UTC), text_of(record.cell.facts, "model_name") or ""
+    _supersede(sql, record, now)
+    expires = record.expires_at.ToDatetime(UTC)
+    model = model_name(record.cell)
     insert(
         sql,
         "records",
@@ -70,59 +76,101 @@ def add(sql: Sql, finding: NewRecord, series_id: str, secret: bytes, now: dateti
         issued_ms=ms(now),
         renew_ms=ms(expires - LIFETIME / 2),
         expires_ms=ms(expires),
-        measuring_ms=int(finding.measuring_ms),
+        measuring_ms=int(new.measuring_ms),
         latest=1,
         status=STATUS_VALID,
         status_reason="",
         record=data,
-        signature=keys.signature(keys.signer(sql, secret), data),
-        earlier_runs=" ".join(finding.earlier_runs),
+        signature=_signature(key, data),
+        earlier_runs=" ".join(new.earlier_runs),
     )
-    changes.touch(sql, record.node)
-    claim = f"{'certified' if record.certified_context else 'provisional'} {format_tokens(claim_of(record))}"
-    detail = f"{record.sequence}: {model} ({record.latency_tier}), {claim}"
+    nodes.mark_changed(sql, record.node)
+    kind = "certified" if record.certified_context else "provisional"
+    detail = f"{record.sequence}: {model} ({record.latency_tier}), {kind} {format_tokens(claim_of(record))}"
     note(sql, Act(now), "certificate.issue", record.node, detail)
     return data
 
 
-def end(sql: Sql, status: Status.ValueType, reason: str, act: Act, where: str, *values: object) -> None:
-    """Make the valid records that match stale or revoked."""
-    for row in sql(f"SELECT sequence, node FROM records WHERE {VALID} AND {where} ORDER BY sequence", *values):
-        _end(sql, row, status, reason, act)
+def _supersede(sql: Sql, successor: Record, now: datetime) -> None:
+    """Make room for a new latest record. An old one that has ended or expired keeps its status."""
+    profile = (successor.node, successor.cell.id, successor.latency_tier)
+    sql(
+        f"UPDATE records SET status = ?, status_reason = ? WHERE {VALID_AT} AND {OF_PROFILE}",
+        STATUS_SUPERSEDED,
+        f"replaced by {successor.sequence}",
+        ms(now),
+        *profile,
+    )
+    sql(f"UPDATE records SET latest = 0 WHERE latest = 1 AND {OF_PROFILE}", *profile)
 
 
-def _end(sql: Sql, row: Any, status: Status.ValueType, reason: str, act: Act) -> None:
-    revision = changes.touch(sql, row.node)
-    update(sql, "records", ("sequence", row.sequence), status=status, status_reason=reason, ended_revision=revision)
+def end(sql: Sql, status: Status.ValueType, reason: Reason, act: Act, where: str, *values: object) -> None:
+    """Make the records that match stale or revoked, unless they have ended already."""
+    for row in sql(f"SELECT sequence, node FROM records WHERE {NOT_ENDED} AND {where} ORDER BY sequence", *values):
+        _end_one(sql, row.sequence, row.node, status, reason, act)
+
+
+def _end_one(sql: Sql, sequence: int, node: str, status: Status.ValueType, reason: Reason, act: Act) -> None:
+    revision = nodes.mark_changed(sql, node)
+    update(
+        sql,
+        "records",
+        ("sequence", sequence),
+        status=status,
+        status_reason=reason.sentence,
+        reason_code=reason.code,
+        ended_revision=revision,
+    )
     action = "certificate.revoke" if status == STATUS_REVOKED else "certificate.stale"
-    note(sql, act, action, row.node, f"{row.sequence}: {reason}")
+    note(sql, act, action, node, f"{sequence}: {reason.sentence}")
 
 
 def withdraw_evidence(sql: Sql, node: str, cell_id: str) -> None:
-    """Nothing measured on this cell so far may support another record."""
-    sql(f"UPDATE series SET withdrawn = 1 WHERE {OF_CELL}", node, cell_id)
-    sql(f"DELETE FROM jobs WHERE {OF_CELL}", node, cell_id)
-    changes.touch(sql, node)
-
-
-def find(sql: Sql, sequence: int) -> Any:
-    rows = sql("SELECT * FROM records WHERE sequence = ?", sequence)
-    if not rows:
-        raise Refused(f"there is no certificate {sequence}; `ctxcert certs list` shows their numbers")
-    return rows[0]
+    """Keep all that was measured on this cell so far from supporting another record."""
+    series.withdraw(sql, OF_CELL, node, cell_id)
+    jobs.delete_of_cell(sql, node, cell_id)
+    nodes.mark_changed(sql, node)
 
 
 @transaction
 def revoke(sql: Sql, sequence: int, reason: str, act: Act) -> None:
-    """The cell's records under other profiles go too, where they rest on the same samples."""
+    """Revoke a record, and the cell's records under other profiles where they rest on the same samples."""
     row = find(sql, sequence)
     if not row.latest:
-        [latest] = sql(
-            f"SELECT sequence FROM records WHERE latest = 1 AND {OF_PROFILE}", row.node, row.cell_id, row.profile_name
-        )
+        profile = (row.node, row.cell_id, row.profile_name)
+        [latest] = sql(f"SELECT sequence FROM records WHERE latest = 1 AND {OF_PROFILE}", *profile)
         raise Refused(f"certificate {sequence} has been replaced by {latest.sequence}; revoke that one")
     if row.status == STATUS_REVOKED:
         return
-    _end(sql, row, STATUS_REVOKED, reason, act)
-    end(sql, STATUS_REVOKED, f"its evidence was revoked with {sequence}: {reason}", act, "series_id = ?", row.series_id)
+    _end_one(sql, row.sequence, row.node, STATUS_REVOKED, Reason(reason), act)
+    same_evidence = Reason(f"its evidence was revoked with {sequence}: {reason}")
+    end(sql, STATUS_REVOKED, same_evidence, act, "series_id = ?", row.series_id)
     withdraw_evidence(sql, row.node, row.cell_id)
+
+
+def _signature(key: Ed25519PrivateKey, record: bytes) -> bytes:
+    [signature] = signing.sign(key, signing.RECORD_TYPE, record).signatures
+    return signature.SerializeToString()
+
+
+def envelope(record: bytes, signature: bytes | None) -> Envelope:
+    """Return a stored record and its stored signature as readers get them."""
+    signed = Envelope(payload=record, payload_type=signing.RECORD_TYPE)
+    if signature:
+        signed.signatures.add().ParseFromString(signature)
+    return signed
+
+
+def sign_again(sql: Sql, key: Ed25519PrivateKey, earlier_keys: signing.Keys | None) -> None:
+    """Sign the records with a new key.
+
+    With `earlier_keys`, only those that one of them has signed: a damaged record must not get a good signature.
+    """
+    verifiers = [earlier.verify for earlier in (earlier_keys or {}).values()]
+    page = "SELECT sequence, record, signature FROM records WHERE sequence > ? ORDER BY sequence LIMIT ?"
+    last_sequence = 0
+    while rows := sql(page, last_sequence, _RECORDS_AT_ONCE):
+        for row in rows:
+            if earlier_keys is None or signing.is_signed(envelope(row.record, row.signature), verifiers):
+                update(sql, "records", ("sequence", row.sequence), signature=_signature(key, row.record))
+        last_sequence = rows[-1].sequence

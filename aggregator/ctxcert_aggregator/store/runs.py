@@ -1,118 +1,109 @@
-"""Runs: their leases, their samples and their ends."""
+"""The `runs` table. A run is open from its lease until it has an ending."""
 
 from datetime import datetime, timedelta
-from typing import Any
+from typing import NamedTuple
 
-from ctxcert.v1.agent_service_pb2 import Hello
+from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.run_pb2 import Run, RunEnd
-from ctxcert.v1.sample_pb2 import ERROR_KIND_BUSY, ERROR_KIND_CELL_CHANGED, TURN_KIND_LOAD, TURN_KIND_PRIME, Sample
-from ctxcert_aggregator.judge.intake import problem_with_sample
-from ctxcert_aggregator.rules.queue import ATTENDED, backoff
-from ctxcert_aggregator.store.db.core import WORK, Refused, Sql, insert, ms, query, transaction, update
+from ctxcert_aggregator.judge.evidence import PastRun
+from ctxcert_aggregator.store.db.core import Sql, insert, ms, new_id, query, update
+from ctxcert_aggregator.store.rows import JobRow, RunRow, select_one
 
 LEASE = timedelta(minutes=10)
-_CRASHES_TO_BACK_OFF = 5
+
+
+class CurrentRun(NamedTuple):
+    run: Run
+    job_id: str | None  # None when no job wants it any more
+
+
+@query
+def current(sql: Sql, node: str) -> CurrentRun | None:
+    """Return the node's open run, if it has one."""
+    rows = sql("SELECT run, job_id FROM runs WHERE node = ? AND ending IS NULL", node)
+    if not rows:
+        return None
+    return CurrentRun(Run.FromString(rows[0].run), rows[0].job_id)
+
+
+def find(sql: Sql, node: str, run_id: str) -> RunRow | None:
+    """Return a run of this node. Another node's run is not found."""
+    return select_one(sql, RunRow, "SELECT * FROM runs WHERE id = ? AND node = ?", run_id, node)
+
+
+def exists(sql: Sql, run_id: str) -> bool:
+    return bool(sql("SELECT 1 FROM runs WHERE id = ?", run_id))
+
+
+def of_series(sql: Sql, series_id: str, job_id: str = "") -> list[PastRun]:
+    """Return a series' runs in order. Those that do not belong to the job `job_id` are marked as an earlier job's."""
+    found = []
+    for row in sql("SELECT job_id, run, ending FROM runs WHERE series_id = ? ORDER BY position", series_id):
+        end = RunEnd.FromString(row.ending or b"")
+        error = end.error if end.HasField("error") else None
+        found.append(PastRun(Run.FromString(row.run), error=error, earlier_job=row.job_id != job_id))
+    return found
+
+
+def ids_of_series(sql: Sql, series_id: str) -> list[str]:
+    return [row.id for row in sql("SELECT id FROM runs WHERE series_id = ? ORDER BY position", series_id)]
+
+
+def all_ended(sql: Sql, series_id: str) -> bool:
+    """Return whether a series has no open run. An open run's samples may yet prove incomplete, or of another cell."""
+    return not sql("SELECT 1 FROM runs WHERE series_id = ? AND ending IS NULL", series_id)
+
+
+def add(sql: Sql, job: JobRow, planned: Run, now: datetime) -> Run:
+    """Open a run for a job that has its series, and return the run with its id."""
+    run = Run()
+    run.CopyFrom(planned)
+    run.id = new_id()
+    [free] = sql("SELECT coalesce(max(position) + 1, 0) AS position FROM runs WHERE series_id = ?", job.series_id)
+    insert(
+        sql,
+        "runs",
+        id=run.id,
+        node=job.node,
+        job_id=job.id,
+        series_id=job.series_id,
+        position=free.position,
+        run=run.SerializeToString(),
+        result_class=Cell.FromString(job.cell or b"").result_class,
+        leased_ms=ms(now),
+        lease_ends_ms=ms(now + LEASE),
+    )
+    return run
 
 
 def extend_lease(sql: Sql, node: str, now: datetime) -> None:
     sql("UPDATE runs SET lease_ends_ms = ? WHERE node = ? AND ending IS NULL", ms(now + LEASE), node)
 
 
-def abandon(sql: Sql, node: str, but: str = "") -> None:
-    """Nobody can say what else the run saw, or that its cell stayed the same, so its samples count for nothing."""
-    for row in sql("SELECT id FROM runs WHERE node = ? AND ending IS NULL AND id <> ?", node, but):
-        ending = RunEnd(run_id=row.id, cut_short=True).SerializeToString()
-        update(sql, "runs", ("id", row.id), ending=ending, void=1, job_id=None)
+def close(sql: Sql, end: RunEnd, *, void: bool) -> None:
+    update(sql, "runs", ("id", end.run_id), ending=end.SerializeToString(), void=int(void))
 
 
-def _assigned(sql: Sql, node: str, run_id: str) -> Any:
-    """Another node's run reads as no run at all."""
-    rows = sql("SELECT * FROM runs WHERE id = ? AND node = ?", run_id, node)
-    if not rows:
-        raise Refused(f"run {run_id[:40]!r} was never assigned to {node}")
-    return rows[0]
+def abandon(sql: Sql, node: str, except_run_id: str = "") -> None:
+    """Close a node's open run and void its samples. Nobody can say what else it saw, or that its cell was unchanged."""
+    for row in sql("SELECT id FROM runs WHERE node = ? AND ending IS NULL AND id <> ?", node, except_run_id):
+        ending = RunEnd(run_id=row.id, cut_short=True)
+        update(sql, "runs", ("id", row.id), ending=ending.SerializeToString(), void=1, job_id=None)
 
 
-def _count(sql: Sql, run_id: str) -> int:
-    return int(sql("SELECT count(*) FROM samples WHERE run_id = ?", run_id)[0][0])
+def detach(sql: Sql, run_id: str) -> None:
+    """Stop counting a run as an attempt of its job. Its samples still count."""
+    sql("UPDATE runs SET job_id = NULL WHERE id = ?", run_id)
 
 
-@transaction
-def add_sample(sql: Sql, node: str, sample: Sample, now: datetime) -> bool:
-    """False when the store already has it. A refused sample leaves a gap, which voids its run at the end."""
-    row = _assigned(sql, node, sample.run_id)
-    if problem := problem_with_sample(sample, Run.FromString(row.run), row.result_class):
-        raise Refused(problem)
-    count = _count(sql, row.id)
-    if sample.index < count:
-        return False
-    if row.ending is not None:
-        raise Refused(f"run {row.id} has ended")
-    if sample.index > count:
-        raise Refused(f"sample {count} of run {row.id} is missing")
-    # Expiry counts from these times, so a wrong clock on the node may not move them out of the lease.
-    taken_ms = sample.started_at.seconds * 1000 + sample.started_at.nanos // 10**6
-    stored = Sample()
-    stored.CopyFrom(sample)
-    stored.started_at.FromMilliseconds(min(max(taken_ms, row.leased_ms), ms(now)))
-    insert(sql, "samples", run_id=row.id, position=sample.index, sample=stored.SerializeToString())
-    return True
+def detach_all(sql: Sql, job_id: str) -> None:
+    """Detach all of a job's runs, so that their failures do not count against its next attempt."""
+    sql("UPDATE runs SET job_id = NULL WHERE job_id = ?", job_id)
 
 
-@transaction
-def end_run(sql: Sql, node: str, end: RunEnd, now: datetime) -> None:
-    if not end.sample_count and not sql("SELECT 1 FROM runs WHERE id = ?", end.run_id):
-        return  # an empty run that has been forgotten
-    row = _assigned(sql, node, end.run_id)
-    if row.ending is not None:
-        return
-    count = _count(sql, row.id)
-    if count < end.sample_count:
-        lost = f"only {count} of the run's {end.sample_count} samples could be stored"
-        end = RunEnd(run_id=row.id, sample_count=end.sample_count)
-        end.error.kind, end.error.message = ERROR_KIND_CELL_CHANGED, lost
-    void = end.error.kind == ERROR_KIND_CELL_CHANGED
-    update(sql, "runs", ("id", row.id), ending=end.SerializeToString(), void=int(void))
-    sql.announce(WORK)
-    job = next(iter(sql("SELECT * FROM jobs WHERE id = ?", row.job_id)), None)
-    deferred = job and job.cause != ATTENDED and end.error.kind == ERROR_KIND_BUSY
-    if job and deferred:
-        _defer(sql, job, end.error.message, _got_anywhere(sql, row.id), now)
-    elif job:
-        update(sql, "jobs", ("id", job.id), deferred_since_ms=None, setback="")
-    if job:  # even a run that gave way may have disproved a claim
-        crashes = job.crashes + 1 if end.agent_died else 0
-        update(sql, "jobs", ("id", job.id), unjudged=int(bool(count or not deferred or job.unjudged)), crashes=crashes)
-        if crashes >= _CRASHES_TO_BACK_OFF:
-            setback = f"The agent or its host went down in each of the last {crashes} runs."
-            not_before = now + backoff(job.failures + 1)
-            update(
-                sql, "jobs", ("id", job.id), failures=job.failures + 1, setback=setback, not_before_ms=ms(not_before)
-            )
-    # The judge gives up on a step that gets nowhere in three runs. Making way for users is not such a run.
-    if deferred or end.cut_short:
-        sql("UPDATE runs SET job_id = NULL WHERE id = ?" if count else "DELETE FROM runs WHERE id = ?", row.id)
+def delete(sql: Sql, run_id: str) -> None:
+    sql("DELETE FROM runs WHERE id = ?", run_id)
 
 
-def _got_anywhere(sql: Sql, run_id: str) -> bool:
-    samples = (Sample.FromString(row.sample) for row in sql("SELECT sample FROM samples WHERE run_id = ?", run_id))
-    return any(turn.kind not in (TURN_KIND_LOAD, TURN_KIND_PRIME) and not turn.disturbance for turn in samples)
-
-
-def _defer(sql: Sql, job: Any, why: str, progressed: bool, now: datetime) -> None:
-    [node] = sql("SELECT hello FROM nodes WHERE name = ?", job.node)
-    update(
-        sql,
-        "jobs",
-        ("id", job.id),
-        setback=why,
-        not_before_ms=ms(now + timedelta(seconds=Hello.FromString(node.hello).check_interval_s)),
-        deferred_since_ms=ms(now) if progressed else job.deferred_since_ms or ms(now),
-    )
-
-
-@query
-def open_run(sql: Sql, node: str) -> tuple[Run, str | None] | None:
-    """The run, and the job that still wants it."""
-    rows = sql("SELECT run, job_id FROM runs WHERE node = ? AND ending IS NULL", node)
-    return (Run.FromString(rows[0].run), rows[0].job_id) if rows else None
+def delete_of_series(sql: Sql, series_id: str) -> None:
+    sql("DELETE FROM runs WHERE series_id = ?", series_id)

@@ -6,41 +6,62 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from ctxcert.v1.certificate_pb2 import STATUS_STALE
-from ctxcert_aggregator.store import changes, ladders, records, runs
+from ctxcert_aggregator.judge.record.issue import LIFETIME
+from ctxcert_aggregator.rules.staleness import Reason
+from ctxcert_aggregator.store import counters, jobs, nodes, records, runs, samples, series, tokens
 from ctxcert_aggregator.store.audit import Act, note
 from ctxcert_aggregator.store.db.core import Sql, StoreFailed, connect, ms, transaction
+from ctxcert_aggregator.store.db.schema import MIGRATIONS
 
 _SERIES_AT_ONCE = 200  # so that one transaction never holds up the agents for long
 _SEQUENCE_EPOCH = datetime(2026, 1, 1, tzinfo=UTC)
+# A record expires with its oldest sample. A job that has taken longer than this starts again, since its record would
+# expire almost at once.
+_LONGEST_JOB = LIFETIME * 0.75
 
 
 @transaction
 def prune(sql: Sql, keep: timedelta, now: datetime) -> int:
-    """Delete some old samples, and say of how many series. Records and the audit log are kept for good."""
-    ladders.restart_overdue(sql, now)
+    """Delete the samples of some old series, and return how many series. Records and the audit log are never pruned."""
+    jobs.delete_with_series_before(sql, now - _LONGEST_JOB)
     old = sql(
         "SELECT id FROM series WHERE opened_ms < ? AND id IN (SELECT series_id FROM runs)"
-        f" AND id NOT IN (SELECT series_id FROM records WHERE {records.VALID})"
+        f" AND id NOT IN (SELECT series_id FROM records WHERE {records.NOT_ENDED})"
         " AND id NOT IN (SELECT series_id FROM jobs WHERE series_id IS NOT NULL)"
         " AND id NOT IN (SELECT series_id FROM runs WHERE ending IS NULL) LIMIT ?",
-        *(ms(now - keep), _SERIES_AT_ONCE),
+        ms(now - keep),
+        _SERIES_AT_ONCE,
     )
-    for (series,) in old:
-        sql("DELETE FROM samples WHERE run_id IN (SELECT id FROM runs WHERE series_id = ?)", series)
-        sql("DELETE FROM runs WHERE series_id = ?", series)
-        sql("UPDATE series SET withdrawn = 1 WHERE id = ?", series)
+    for row in old:
+        samples.delete_of_series(sql, row.id)
+        runs.delete_of_series(sql, row.id)
+        series.withdraw(sql, "id = ?", row.id)
     if old:
         note(sql, Act(now), "samples.prune", detail=f"{len(old)} series older than {keep.days} days")
     return len(old)
 
 
 def note_backup(database: str, act: Act) -> None:
+    """Add a backup to the audit log in PostgreSQL, unless the database is an older release's.
+
+    A connection that writes would migrate it, and the aggregator that runs on it could then not start again.
+    """
+    if _is_of_older_release(database):
+        return
     with contextlib.closing(connect(database, writes=True)) as live, live.transaction() as sql:
         note(sql, act, "aggregator.backup")
 
 
+def _is_of_older_release(database: str) -> bool:
+    with contextlib.closing(connect(database, writes=False)) as live, live.transaction() as sql:
+        if not sql("SELECT 1 FROM pg_tables WHERE schemaname = current_schema()"):
+            return False
+        applied = {row.name for row in sql("SELECT name FROM ctxcert_migrations")}
+    return applied != MIGRATIONS.keys()
+
+
 def snapshot(store: Path, copy: Path, act: Act) -> None:
-    """Safe beside a running aggregator, even an older one: nothing is migrated."""
+    """Copy a SQLite store. Nothing is migrated, so this is safe beside a running aggregator, even an older one."""
     try:
         with contextlib.closing(sqlite3.connect(f"{store.resolve().as_uri()}?mode=rw", uri=True, timeout=30)) as live:
             with contextlib.suppress(sqlite3.OperationalError), live:  # a full disk is no reason to refuse a backup
@@ -52,16 +73,19 @@ def snapshot(store: Path, copy: Path, act: Act) -> None:
 
 @transaction
 def recover(sql: Sql, act: Act) -> None:
-    """Whatever happened after the backup is unknown: a revocation, a failed check, a spent token, a newer record."""
+    """End all that a restored store can no longer vouch for.
+
+    Whatever happened after the backup is unknown: a revocation, a failed check, a spent token, a newer record.
+    """
     note(sql, act, "aggregator.restore")
     # No fleet issues a record every second, or changes one every millisecond, so these are above any that were lost.
     age = act.now - _SEQUENCE_EPOCH
-    for counter, floor in (("record", age // timedelta(seconds=1)), ("revision", age // timedelta(milliseconds=1))):
-        sql("UPDATE counters SET value = ? WHERE name = ? AND value < ?", floor, counter, floor)
-    changes.touch_all(sql)
-    records.end(sql, STATUS_STALE, "the store was restored from a backup", act, "1 = 1")
+    counters.raise_to(sql, "record", age // timedelta(seconds=1))
+    counters.raise_to(sql, "revision", age // timedelta(milliseconds=1))
+    nodes.mark_all_changed(sql)
+    records.end(sql, STATUS_STALE, Reason("the store was restored from a backup"), act, "1 = 1")
     for row in sql("SELECT node FROM runs WHERE ending IS NULL"):
         runs.abandon(sql, row.node)
-    sql("DELETE FROM jobs")
-    sql("DELETE FROM tokens")
-    sql("UPDATE series SET withdrawn = 1")
+    jobs.delete_all(sql)
+    tokens.delete_all(sql)
+    series.withdraw_all(sql)

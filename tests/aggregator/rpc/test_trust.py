@@ -9,6 +9,7 @@ import grpc
 import pytest
 
 from ctxcert.errors import ConfigError
+from ctxcert.rpc.refusals import REMOVED_METADATA
 from ctxcert.trust import identity as identities
 from ctxcert.trust import joining
 from ctxcert.v1 import admin_service_pb2 as admin_pb
@@ -17,17 +18,22 @@ from ctxcert.v1.admin_service_pb2_grpc import AdminServiceStub
 from ctxcert.v1.agent_service_pb2 import AgentMessage
 from ctxcert.v1.agent_service_pb2_grpc import AgentServiceStub
 from ctxcert.v1.certificate_pb2 import STATUS_REVOKED, STATUS_STALE
+from ctxcert.v1.certificate_service_pb2 import WatchRequest
+from ctxcert.v1.certificate_service_pb2_grpc import CertificateServiceStub
 from ctxcert.v1.identity_service_pb2 import ROLE_ADMIN, ROLE_READER, JoinRequest, RenewRequest, WhoAmIRequest
 from ctxcert.v1.identity_service_pb2_grpc import IdentityServiceStub
 from ctxcert.v1.run_pb2 import RunEnd
+from ctxcert_aggregator.rpc.agents import Agents
 from tests.support.fleet_in_process import samples_for, until
 
 ADMIN_METHODS = admin_pb.DESCRIPTOR.services_by_name["AdminService"].methods
 
 
-async def refusal_of(call):
+async def refusal_of(call, *, removed=False):
+    """Return the sentence of a refusal. It must carry the code for a removed node if `removed`, and never otherwise."""
     with pytest.raises(grpc.aio.AioRpcError) as caught:
         await call
+    assert (REMOVED_METADATA[0] in list(caught.value.trailing_metadata() or ())) == removed
     return caught.value.details()
 
 
@@ -103,8 +109,8 @@ async def test_a_removed_node_is_cut_off_at_once_and_may_come_back(aggregator):
 
     await fleet.set_state("a", admin_pb.NODE_STATE_REMOVED)
 
-    assert "a was removed" in await refusal_of(agent.read("lease"))
-    assert "a was removed" in await refusal_of(agent.connect())
+    assert await refusal_of(agent.read("lease"), removed=True) == "a was removed from the fleet"
+    assert "a was removed from the fleet" in await refusal_of(agent.connect(), removed=True)
     assert [each.status for each in await fleet.certificates(everything=True)] == [STATUS_REVOKED]
     assert await (await fleet.agent("a")).finish()  # measured afresh
     history = (await fleet.admin.GetCertificate(admin_pb.GetCertificateRequest(sequence=2))).history
@@ -124,7 +130,34 @@ async def test_a_stream_opened_before_a_removal_cannot_say_hello_after_it(aggreg
             await stream.write(AgentMessage(hello={"node": "a", "generation": 1, "check_interval_s": 1}))
             await stream.read()
 
-        assert "a was removed" in await refusal_of(say_hello())
+        assert "a was removed" in await refusal_of(say_hello(), removed=True)
+
+
+async def test_a_removal_ends_the_nodes_watch_and_refuses_a_new_one(aggregator):
+    fleet = await aggregator()
+    async with (await fleet.join("a")).channel() as channel:
+        stub = CertificateServiceStub(channel)
+        watch = stub.Watch(WatchRequest())
+        await watch.read()
+
+        await fleet.set_state("a", admin_pb.NODE_STATE_REMOVED)
+
+        assert "a was removed from the fleet" in await refusal_of(watch.read(), removed=True)
+        assert "a was removed from the fleet" in await refusal_of(stub.Watch(WatchRequest()).read(), removed=True)
+
+
+async def test_a_removal_between_the_guard_and_the_greeting_is_told_as_one(aggregator, monkeypatch):
+    fleet = await aggregator()
+    agent = fleet.scripted(await fleet.join("a"))
+    greet = Agents._greet
+
+    async def greet_after_removal(*arguments):
+        await fleet.set_state("a", admin_pb.NODE_STATE_REMOVED)
+        return await greet(*arguments)
+
+    monkeypatch.setattr(Agents, "_greet", greet_after_removal)
+
+    assert "a was removed from the fleet" in await refusal_of(agent.connect(), removed=True)
 
 
 async def test_only_admins_may_call_any_admin_method(aggregator):
@@ -142,7 +175,7 @@ async def test_only_admins_may_call_any_admin_method(aggregator):
         request = admin_pb.SetNodeStateRequest(name="r", state=admin_pb.NODE_STATE_REMOVED)
         await AdminServiceStub(channel).SetNodeState(request)
 
-    assert "r was removed" in await refusal_of(who(reader))
+    assert "r was removed" in await refusal_of(who(reader), removed=True)
     assert [(e.actor, e.action, e.node) for e in await fleet.audit()][-1] == ("dana", "node.remove", "r")
 
 

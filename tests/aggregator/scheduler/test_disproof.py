@@ -1,18 +1,11 @@
 """No record outlives the evidence against it, and no job troubles a host for ever."""
 
-import asyncio
-import time
-
 import pytest
 
 from ctxcert.errors import ExpectedError
 from ctxcert.v1 import admin_service_pb2 as admin_pb
 from ctxcert.v1 import sample_pb2 as pb
-from ctxcert.v1.run_pb2 import Run, RunEnd
-from ctxcert_agent.cells import poller
-from ctxcert_agent.config import Source
-from ctxcert_agent.runs import runner
-from ctxcert_agent.target import Target
+from ctxcert.v1.run_pb2 import RunEnd
 from ctxcert_aggregator.policy.file import load_policy
 from tests.support.command import write_policy
 from tests.support.fleet_in_process import Aggregator, samples_for, until
@@ -127,12 +120,3 @@ async def test_a_removed_node_cannot_come_back_on_an_older_token(served):
     with pytest.raises(ExpectedError, match="removed after this token was made"):
         await aggregator.join("b", token)
     assert (await aggregator.join("b")).name == "b"
-
-
-async def test_a_check_that_never_ends_is_a_hindrance_and_holds_no_run():
-    stuck = poller.Watch(Source(Target("http://127.0.0.1:1")), None)
-    await stuck.lock.acquire()
-    stuck.checking_since = time.monotonic() - poller.STUCK_AFTER_S - 1
-
-    assert "does not end" in stuck.hindrance
-    assert not await asyncio.wait_for(runner._acquire(stuck, runner.Task(Run())), 30)

@@ -11,6 +11,7 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
+from ctxcert.rpc.refusals import REMOVED_METADATA
 from ctxcert.v1 import admin_service_pb2 as admin_pb
 from ctxcert.v1.answer_pb2 import STATE_PROVISIONAL, STATE_REVOKED
 from ctxcert.v1.certificate_service_pb2 import Query, WatchRequest
@@ -139,8 +140,9 @@ async def test_a_revocation_and_a_removal_reach_those_on_the_other_replica(pair)
 
         for name, open_stream in (("picker", stream), ("a", agent.stream)):
             await pair[0].set_state(name, admin_pb.NODE_STATE_REMOVED)
-            with pytest.raises(grpc.aio.AioRpcError, match=r"removed|no longer answers"):
+            with pytest.raises(grpc.aio.AioRpcError, match=f"{name} was removed from the fleet") as refusal:
                 await _drain(open_stream)
+            assert REMOVED_METADATA[0] in list(refusal.value.trailing_metadata())
 
 
 async def _drain(stream):
@@ -172,10 +174,12 @@ def listeners_hung(replica):
     pids = [pid for (pid,) in replica.rows(f"SELECT pid FROM pg_locks WHERE mode = 'ShareLock' AND {ours}")]
     assert len(pids) == 2
     try:
-        [os.kill(pid, signal.SIGSTOP) for pid in pids]
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
         yield
     finally:
-        [os.kill(pid, signal.SIGCONT) for pid in pids]
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
 
 
 async def test_a_watch_that_opens_before_the_announcement_arrives_gets_no_old_answer(pair):

@@ -7,7 +7,7 @@ import secrets
 import uuid
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
@@ -22,13 +22,16 @@ from ctxcert_aggregator.store.db.sqlite import SqliteConnection
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_MILLISECOND = timedelta(milliseconds=1)
+
 
 class Refused(ExpectedError):
     """The request is wrong, and would be wrong again. Its transaction is rolled back."""
 
 
 def connect(location: Path | str, replica: str = "0", *, writes: bool) -> Connection:
-    """To a SQLite file, or to PostgreSQL by its URL. A connection that writes brings the schema up to date."""
+    """Open a SQLite file, or PostgreSQL by its URL. A connection that writes brings the schema up to date."""
     if isinstance(location, Path):
         return SqliteConnection(location, replica, writes=writes)
     try:
@@ -38,24 +41,51 @@ def connect(location: Path | str, replica: str = "0", *, writes: bool) -> Connec
     return PostgresConnection(location, replica, writes=writes)
 
 
+class _StoreThread:
+    """A thread, and the one connection that it uses."""
+
+    _connection: Connection
+
+    def __init__(self, *, writes: bool) -> None:
+        self._writes = writes
+        self._executor = ThreadPoolExecutor(1, thread_name_prefix="store")
+        self._is_open = False
+
+    async def open(self, location: Path | str, replica: str) -> None:
+        self._connection = await self.run(lambda: connect(location, replica, writes=self._writes))
+        self._is_open = True
+
+    def close(self) -> None:
+        if self._is_open:
+            self._executor.submit(self._connection.close)
+        self._executor.shutdown()
+
+    async def run(self, work: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._executor.submit(work))
+
+    def transaction(self) -> contextlib.AbstractContextManager[Sql]:
+        """Begin a transaction. Only work that runs on the thread may call this."""
+        return self._connection.transaction()
+
+
 class Store:
-    """Reads have a thread of their own, so that a dashboard holds up no sample, and no commit a reader."""
+    """An open store. Reads have a thread of their own, so that reads and writes never hold each other up."""
 
     def __init__(self, location: Path | str) -> None:
         self._location = location
         self._replica = str(secrets.randbits(31))
-        self._threads = {writes: ThreadPoolExecutor(1, thread_name_prefix="store") for writes in (True, False)}
-        self._connections: dict[bool, Connection] = {}
+        self._writer = _StoreThread(writes=True)
+        self._reader = _StoreThread(writes=False)
         self._hearing: asyncio.Task[None] | None = None
+        # Each is called with the subject of every announcement: a node's name, EVERY_NODE or WORK.
         self.listeners: list[Callable[[str], None]] = []
         # False while announcements may be lost. What was read before must then not be used again.
         self.hears_all = isinstance(location, Path)
 
     async def __aenter__(self) -> Self:
         try:
-            for writes, thread in self._threads.items():
-                opening = thread.submit(connect, self._location, self._replica, writes=writes)
-                self._connections[writes] = await asyncio.wrap_future(opening)
+            await self._writer.open(self._location, self._replica)  # first, since it migrates
+            await self._reader.open(self._location, self._replica)
             if isinstance(self._location, str):
                 from ctxcert_aggregator.store.db.postgres import hear
 
@@ -66,10 +96,8 @@ class Store:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for writes, thread in self._threads.items():
-            if writes in self._connections:
-                thread.submit(self._connections[writes].close)
-            thread.shutdown()
+        self._writer.close()
+        self._reader.close()
         if self._hearing:
             self._hearing.cancel()
             with contextlib.suppress(asyncio.CancelledError):
@@ -85,27 +113,32 @@ class Store:
             self._tell(EVERY_NODE)
 
     async def transact(self, body: Callable[[Sql], T], *, writes: bool = True) -> T:
+        """Run `body` as one transaction. The listeners hear its announcements before the caller goes on."""
+        loop = asyncio.get_running_loop()
+        thread = self._writer if writes else self._reader
+
         def atomically() -> T:
             sql = None
             try:
-                with self._connections[writes].transaction() as sql:
+                with thread.transaction() as sql:
                     return body(sql)
             finally:
-                # From here, since the caller may have been cancelled; and after a failure, since a commit whose
-                # answer was lost may have happened. The listeners run before the caller goes on.
-                for subject in sql.announced if sql else ():
-                    loop.call_soon_threadsafe(self._tell, subject)
+                # This is done on the thread, since the caller may have been cancelled. It is also done after a
+                # failure, since a commit whose answer was lost may have happened.
+                if sql is not None:
+                    for subject in sql.announced:
+                        loop.call_soon_threadsafe(self._tell, subject)
 
-        loop = asyncio.get_running_loop()
-        return await asyncio.wrap_future(self._threads[writes].submit(atomically))
+        return await thread.run(atomically)
 
 
 def transaction(body: Callable[Concatenate[Sql, P], T]) -> Callable[Concatenate[Store, P], Awaitable[T]]:
+    """Make a function one transaction. The result is awaited, and takes the store in place of `sql`."""
     return _on_store(body, writes=True)
 
 
 def query(body: Callable[Concatenate[Sql, P], T]) -> Callable[Concatenate[Store, P], Awaitable[T]]:
-    """A transaction that only reads, and so waits for no other."""
+    """Make a function a transaction that only reads, and so waits for no writer."""
     return _on_store(body, writes=False)
 
 
@@ -117,26 +150,35 @@ def _on_store(body: Callable[Concatenate[Sql, P], T], *, writes: bool) -> Callab
     return call
 
 
+def placeholders(count: int) -> str:
+    """Return "?, ?, ?" with as many marks as asked for."""
+    return ", ".join(["?"] * count)
+
+
 def insert(sql: Sql, table: str, **columns: object) -> None:
-    sql(f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})", *columns.values())
+    sql(f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({placeholders(len(columns))})", *columns.values())
 
 
 def update(sql: Sql, table: str, key: tuple[str, object], **columns: object) -> None:
+    """Set columns in one row. `key` is the name of the key column and its value."""
+    key_column, key_value = key
     assignments = ", ".join(f"{column} = ?" for column in columns)
-    sql(f"UPDATE {table} SET {assignments} WHERE {key[0]} = ?", *columns.values(), key[1])
-
-
-def next_number(sql: Sql, counter: str) -> int:
-    return int(sql("UPDATE counters SET value = value + 1 WHERE name = ? RETURNING value", counter)[0].value)
+    sql(f"UPDATE {table} SET {assignments} WHERE {key_column} = ?", *columns.values(), key_value)
 
 
 def new_id() -> str:
     return uuid.uuid4().hex[:16]
 
 
-def ms(moment: datetime) -> int:
-    return int(moment.timestamp() * 1000)
+def ms(when: datetime) -> int:
+    """Return a time as the store keeps it: whole milliseconds since the epoch."""
+    return (when - _EPOCH) // _MILLISECOND
 
 
 def moment(milliseconds: int) -> datetime:
-    return datetime.fromtimestamp(milliseconds / 1000, UTC)
+    """Return the time that a stored number stands for. `ms` gives exactly that number back."""
+    return _EPOCH + timedelta(milliseconds=milliseconds)
+
+
+def moment_or_none(milliseconds: int | None) -> datetime | None:
+    return moment(milliseconds) if milliseconds else None

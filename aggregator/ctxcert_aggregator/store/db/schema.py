@@ -2,6 +2,20 @@
 
 STORE_FILE = "ctxcert.db"
 
+# Releases up to 0.2.0 stored only sentences. These statements are part of a migration, and are idempotent, so that
+# they can also be run on rows that were copied from an older store. Status 2 is stale.
+FILL_REASON_CODES = (
+    """UPDATE records SET reason_code = 'cell_changed'
+        WHERE reason_code = '' AND status = 2 AND substr(status_reason, 1, 16) = 'the cell changed'""",
+    """UPDATE records SET reason_code = 'unreadable'
+        WHERE reason_code = '' AND status = 2 AND substr(status_reason, 1, 23) = 'the cell cannot be read'""",
+    """UPDATE records SET reason_code = 'not_offered'
+        WHERE reason_code = '' AND status = 2 AND status_reason = 'the node no longer offers this model'""",
+    """UPDATE cells SET outage_code = 'unreadable'
+        WHERE outage_code = '' AND substr(outage, 1, 23) = 'the cell cannot be read'""",
+    "UPDATE cells SET outage_code = 'unreachable' WHERE outage_code = '' AND outage <> ''",
+)
+
 # Released migrations never change; a new one goes at the end.
 MIGRATIONS = {
     "create_tables": (
@@ -32,7 +46,7 @@ MIGRATIONS = {
             inventory BLOB,
             seen_ms BIGINT
         )""",
-        # Only those that exist now. Records and jobs keep their own copies.
+        # Only the cells that exist now. Records and jobs keep their own copies.
         """CREATE TABLE cells (
             node TEXT NOT NULL REFERENCES nodes (name),
             cell_id TEXT NOT NULL,
@@ -77,7 +91,7 @@ MIGRATIONS = {
             deferred_since_ms BIGINT
         )""",
         "CREATE UNIQUE INDEX jobs_by_cell ON jobs (node, cell_id, profile_name)",
-        # A run is open until it has an ending. `job_id` names the job that answers for its troubles, if any.
+        # A run is open until it has an ending. `job_id` names the job that its failures count against, if any.
         """CREATE TABLE runs (
             id TEXT PRIMARY KEY,
             node TEXT NOT NULL,
@@ -100,7 +114,7 @@ MIGRATIONS = {
             sample BLOB NOT NULL,
             PRIMARY KEY (run_id, position)
         )""",
-        # `record` never changes. The other columns are its status, and what is asked of it often.
+        # `record` never changes. The other columns are its status, and copies of the fields that queries need.
         """CREATE TABLE records (
             sequence BIGINT PRIMARY KEY,
             series_id TEXT NOT NULL REFERENCES series (id),
@@ -153,9 +167,15 @@ MIGRATIONS = {
         "ALTER TABLE nodes ADD COLUMN connected INTEGER NOT NULL DEFAULT 0",
         "CREATE INDEX latest_records_by_node ON records (node, expires_ms) WHERE latest = 1",
     ),
+    "add_reason_codes": (
+        # The codes of rules/staleness.py, beside the sentences in `status_reason` and `outage`.
+        "ALTER TABLE records ADD COLUMN reason_code TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE cells ADD COLUMN outage_code TEXT NOT NULL DEFAULT ''",
+        *FILL_REASON_CODES,
+    ),
 }
 
-# Each with its primary key, and after the tables that it refers to.
+# Each table's primary key. A table comes after those that it refers to.
 TABLES = {
     "counters": "name",
     "tokens": "id",

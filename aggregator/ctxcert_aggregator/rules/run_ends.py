@@ -1,0 +1,27 @@
+"""What the end of a run says about its samples."""
+
+from collections.abc import Iterable
+
+from ctxcert.v1.run_pb2 import RunEnd
+from ctxcert.v1.sample_pb2 import ERROR_KIND_CELL_CHANGED, TURN_KIND_LOAD, TURN_KIND_PRIME, Error, Sample
+
+_PREPARATION = (TURN_KIND_LOAD, TURN_KIND_PRIME)
+
+
+def as_stored(end: RunEnd, stored_samples: int) -> RunEnd:
+    """Return the end to store. If samples are missing, it is one that voids the run."""
+    if stored_samples >= end.sample_count:
+        return end
+    message = f"only {stored_samples} of the run's {end.sample_count} samples could be stored"
+    error = Error(kind=ERROR_KIND_CELL_CHANGED, message=message)
+    return RunEnd(run_id=end.run_id, sample_count=end.sample_count, error=error)
+
+
+def voids_samples(end: RunEnd) -> bool:
+    """Return whether the run's samples count for nothing."""
+    return end.error.kind == ERROR_KIND_CELL_CHANGED
+
+
+def made_progress(samples: Iterable[Sample]) -> bool:
+    """Return whether a run measured anything: a turn that is more than preparation, and that nobody disturbed."""
+    return any(sample.kind not in _PREPARATION and not sample.disturbance for sample in samples)

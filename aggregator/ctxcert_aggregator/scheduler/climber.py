@@ -1,0 +1,154 @@
+"""Moving one job up its ladder: ask the judge, then lease the next run, wait, back off or issue the record."""
+
+import asyncio
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+
+import structlog
+
+from ctxcert.v1.agent_service_pb2 import AggregatorMessage, Lease
+from ctxcert.v1.control_service_pb2 import Progress
+from ctxcert.v1.record_pb2 import Record
+from ctxcert.v1.run_pb2 import STAGE_CONFIRM, Run
+from ctxcert.v1.sample_pb2 import Sample
+from ctxcert_aggregator.config.file import Rules
+from ctxcert_aggregator.judge.attempts import failed_in_a_row, interruption
+from ctxcert_aggregator.judge.evidence import Evidence
+from ctxcert_aggregator.judge.forecast import remaining_s
+from ctxcert_aggregator.judge.ladder import Ladder, climb_ladder
+from ctxcert_aggregator.judge.plan import next_run, still_wanted
+from ctxcert_aggregator.judge.record.issue import issue_record
+from ctxcert_aggregator.rules import outcomes
+from ctxcert_aggregator.rules.jobs import ATTENDED
+from ctxcert_aggregator.rules.queue import Job, Start
+from ctxcert_aggregator.scheduler.sessions import Sessions
+from ctxcert_aggregator.scheduler.watchers import Watchers
+from ctxcert_aggregator.store import ladders, runs
+from ctxcert_aggregator.store.db.core import Store, StoreFailed
+from ctxcert_aggregator.store.records import NewRecord
+
+log = structlog.get_logger()
+
+_PAUSE_PER_FAILED_RUN = timedelta(seconds=1)
+
+
+class Climber:
+    def __init__(
+        self,
+        store: Store,
+        sessions: Sessions,
+        watchers: Watchers,
+        *,
+        rules: Rules,
+        secret: bytes,
+        wake: Callable[[], None],
+    ) -> None:
+        self._store = store
+        self._sessions = sessions
+        self._watchers = watchers
+        self._rules = rules
+        self._secret = secret
+        self._wake = wake
+
+    async def advance(self, job: Job, start: Start | None = None) -> None:
+        """Judge a job's evidence and act on the result. A run is leased only with the plan's `start`."""
+        evidence = await ladders.evidence(self._store, job.id, _now())
+        if evidence is None:
+            return
+        try:
+            await self._judge(job, evidence, start)
+        except StoreFailed:
+            raise
+        except Exception as error:  # one node's evidence must never stop the fleet
+            if job.cause == ATTENDED:
+                raise
+            log.exception("judging failed", node=job.node, cell=job.cell_id)
+            await ladders.retry_later(self._store, job.id, f"its evidence could not be judged: {error!r}", _now())
+
+    async def _judge(self, job: Job, evidence: Evidence, start: Start | None) -> None:
+        ladder = await asyncio.to_thread(climb_ladder, evidence)
+        planned = next_run(evidence, ladder)
+        now = _now()
+        if fault := outcomes.lowest_fault(ladder):
+            tier, why = fault
+            await ladders.disprove_others(self._store, job.id, tier, why, now)
+        if planned is None:
+            await self._finish(job, evidence, ladder, now)
+            self._wake()
+        elif start is None:
+            not_before = now + _PAUSE_PER_FAILED_RUN * failed_in_a_row(evidence)
+            await ladders.continue_job(self._store, job.id, outcomes.lowest_failure(ladder), not_before, now)
+        elif run := await self._lease(job, planned):
+            self._send(job, run, start.until)
+            self._watchers.tell(job.id, Progress(run=run, remaining_s=remaining_s(evidence, ladder)))
+
+    async def _lease(self, job: Job, planned: Run) -> Run | None:
+        if job.node not in self._sessions:
+            return None
+        try:
+            return await ladders.lease(self._store, job.id, planned, self._rules.max_runs, _now())
+        except StoreFailed:
+            # The lease may have been committed all the same. The agent's next hello closes a run that it never got.
+            self._sessions.hang_up(job.node, "the store failed")
+            raise
+
+    def _send(self, job: Job, run: Run, until: datetime | None) -> None:
+        """Send a leased run, even if the agent has come back on another stream: nothing else would close the run."""
+        session = self._sessions.get(job.node)
+        if session is None:
+            return
+        log.info("run leased", node=job.node, model=job.model, run=run.id, tier_tokens=run.tier_tokens)
+        lease = Lease(run=run)
+        if until:
+            lease.stop_after_s = max(0, (until - _now()).total_seconds())
+        session.send(AggregatorMessage(lease=lease))
+
+    async def _finish(self, job: Job, evidence: Evidence, ladder: Ladder, now: datetime) -> None:
+        """Issue the record of a ladder that needs no more runs.
+
+        In a fleet, a ladder that was broken off is tried again instead. Its record would understate the cell for weeks.
+        """
+        error = interruption(evidence)
+        if error is None or job.cause == ATTENDED:
+            await self._issue(job, evidence)
+            return
+        log.warning("job set back", node=job.node, model=job.model, error=error.message)
+        await ladders.continue_job(self._store, job.id, outcomes.lowest_failure(ladder), not_before=now, now=now)
+        await ladders.retry_later(self._store, job.id, error.message, now)
+
+    async def _issue(self, job: Job, evidence: Evidence) -> None:
+        now = _now()
+        record = await asyncio.to_thread(issue_record, evidence, job.node, now)
+        earlier_runs = [past.run.id for past in evidence.runs if past.earlier_job]
+        data = await ladders.conclude(
+            self._store,
+            job.id,
+            NewRecord(record, measuring_ms=outcomes.measuring_ms(evidence), earlier_runs=earlier_runs),
+            secret=self._secret,
+            fleet_level=self._rules.fleet_level,
+            retry=outcomes.deserves_retry(record),
+            now=now,
+        )
+        if data:
+            issued = Record.FromString(data)
+            log.info("record issued", node=job.node, model=job.model, sequence=issued.sequence, summary=issued.summary)
+            self._watchers.tell(job.id, Progress(record=issued, remaining_s=0))
+
+    async def took_sample(self, node: str, sample: Sample) -> None:
+        """Tell a watcher of a new sample, and stop a long run as soon as it has decided its tier."""
+        current = await runs.current(self._store, node)
+        if current is None or current.job_id is None:
+            return
+        if current.run.stage != STAGE_CONFIRM and current.job_id not in self._watchers:
+            return
+        evidence = await ladders.evidence(self._store, current.job_id, _now())
+        if evidence is None:
+            return
+        ladder = await asyncio.to_thread(climb_ladder, evidence)
+        if not still_wanted(current.run, ladder) and node in self._sessions:
+            self._sessions[node].stop(current.run.id)
+        self._watchers.tell(current.job_id, Progress(sample=sample, remaining_s=remaining_s(evidence, ladder)))
+
+
+def _now() -> datetime:
+    return datetime.now(UTC)

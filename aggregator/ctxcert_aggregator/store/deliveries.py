@@ -1,0 +1,78 @@
+"""Taking in what an agent delivers for a run: its samples and its end. Receiving either twice is harmless."""
+
+from datetime import datetime, timedelta
+
+from ctxcert.v1.run_pb2 import Run, RunEnd
+from ctxcert.v1.sample_pb2 import Sample
+from ctxcert_aggregator.judge.intake import problem_with_sample
+from ctxcert_aggregator.rules import jobs as job_rules
+from ctxcert_aggregator.rules import run_ends
+from ctxcert_aggregator.store import jobs, nodes, runs, samples
+from ctxcert_aggregator.store.db.core import WORK, Refused, Sql, ms, transaction
+from ctxcert_aggregator.store.rows import RunRow
+
+
+def _assigned_run(sql: Sql, node: str, run_id: str) -> RunRow:
+    run = runs.find(sql, node, run_id)
+    if run is None:
+        raise Refused(f"run {run_id[:40]!r} was never assigned to {node}")
+    return run
+
+
+@transaction
+def add_sample(sql: Sql, node: str, sample: Sample, now: datetime) -> bool:
+    """Store a sample, or return False if it is there already. A refused one leaves a gap, which voids its run."""
+    run = _assigned_run(sql, node, sample.run_id)
+    if problem := problem_with_sample(sample, Run.FromString(run.run), run.result_class):
+        raise Refused(problem)
+    stored = samples.count(sql, run.id)
+    if sample.index < stored:
+        return False
+    if run.ending is not None:
+        raise Refused(f"run {run.id} has ended")
+    if sample.index > stored:
+        raise Refused(f"sample {stored} of run {run.id} is missing")
+    samples.add(sql, _with_start_between(sample, run.leased_ms, ms(now)))
+    return True
+
+
+def _with_start_between(sample: Sample, earliest_ms: int, latest_ms: int) -> Sample:
+    """Return a copy whose start is inside the lease. Expiry counts from it, and the node's clock may be wrong."""
+    started_ms = sample.started_at.seconds * 1000 + sample.started_at.nanos // 10**6
+    corrected = Sample()
+    corrected.CopyFrom(sample)
+    corrected.started_at.FromMilliseconds(min(max(started_ms, earliest_ms), latest_ms))
+    return corrected
+
+
+@transaction
+def end_run(sql: Sql, node: str, end: RunEnd, now: datetime) -> None:
+    """Close a run, and move its job on."""
+    if not end.sample_count and not runs.exists(sql, end.run_id):
+        return  # an empty run that has been deleted
+    run = _assigned_run(sql, node, end.run_id)
+    if run.ending is not None:
+        return
+    stored = samples.count(sql, run.id)
+    end = run_ends.as_stored(end, stored)
+    runs.close(sql, end, void=run_ends.voids_samples(end))
+    sql.announce(WORK)
+    deferral = None
+    if job := jobs.find(sql, run.job_id):
+        state = jobs.state_of(job)
+        if job_rules.made_way_for_users(state, end):
+            deferral = _deferral(sql, node, run.id)
+        jobs.save(sql, job.id, job_rules.after_run(state, end, stored, deferral, now))
+    # The judge gives up on a step that gets nowhere in three runs. A run that had to stop is not one of those.
+    if deferral or end.cut_short:
+        if stored:
+            runs.detach(sql, run.id)
+        else:
+            runs.delete(sql, run.id)
+
+
+def _deferral(sql: Sql, node: str, run_id: str) -> job_rules.Deferral:
+    return job_rules.Deferral(
+        made_progress=run_ends.made_progress(samples.of_run(sql, run_id)),
+        pause=timedelta(seconds=nodes.last_hello(sql, node).check_interval_s),
+    )

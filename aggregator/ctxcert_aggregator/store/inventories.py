@@ -1,0 +1,117 @@
+"""Taking in a node's inventory. A record goes stale in the same transaction that learns of the change."""
+
+from collections.abc import Callable
+from datetime import datetime
+
+from ctxcert.answers.lifecycle import claim_of
+from ctxcert.v1.admin_service_pb2 import NODE_STATE_REMOVED
+from ctxcert.v1.agent_service_pb2 import CellReport, Inventory
+from ctxcert.v1.cell_pb2 import Cell
+from ctxcert.v1.certificate_pb2 import STATUS_STALE
+from ctxcert.v1.record_pb2 import Record
+from ctxcert_aggregator.rules import staleness
+from ctxcert_aggregator.rules.staleness import Loss, MissingCell
+from ctxcert_aggregator.store import cells, jobs, nodes, records, runs
+from ctxcert_aggregator.store.audit import Act
+from ctxcert_aggregator.store.db.core import Sql, transaction
+from ctxcert_aggregator.store.rows import OF_CELL, CellRow
+
+_LossRule = Callable[[MissingCell, Inventory], Loss]
+
+
+@transaction
+def take_from_fleet(sql: Sql, node: str, inventory: Inventory, now: datetime) -> bool:
+    """Store an inventory of the whole node. Return whether the scheduler should look at the queue again."""
+    previous = _previous_inventory(sql, node)
+    if previous is None:
+        return False
+    cells_changed = _take(sql, node, inventory, staleness.loss_in_fleet, now)
+    return cells_changed or inventory.hindrance != previous.hindrance
+
+
+@transaction
+def take_from_certify(sql: Sql, node: str, inventory: Inventory, now: datetime) -> bool:
+    """Store an inventory of one model. Return whether the scheduler should look at the queue again.
+
+    The store then knows only of the last cell, so earlier cells of the same model are looked for in the records.
+    """
+    previous = _previous_inventory(sql, node)
+    if previous is None:
+        return False
+    cells_changed = _take(sql, node, inventory, staleness.loss_in_certify, now)
+    for backend in inventory.backends:
+        for report in backend.cells:
+            _end_replaced_records(sql, node, report.cell, now)
+    return cells_changed or inventory.hindrance != previous.hindrance
+
+
+def _previous_inventory(sql: Sql, node: str) -> Inventory | None:
+    """Return the node's stored inventory, or None if a new one must be ignored.
+
+    It is ignored if the node was removed, or has moved to another replica, which may have a newer one.
+    """
+    [row] = sql("SELECT state, inventory, replica FROM nodes WHERE name = ?", node)
+    if row.state == NODE_STATE_REMOVED or row.replica != sql.replica:
+        return None
+    return Inventory.FromString(row.inventory or b"")
+
+
+def _take(sql: Sql, node: str, inventory: Inventory, loss_rule: _LossRule, now: datetime) -> bool:
+    """Replace the node's cells. Return whether a cell came, went, changed its outage or failed its check."""
+    before = cells.of_node(sql, node)
+    cells.delete_of_node(sql, node)
+    reported = set()
+    a_check_failed = False
+    for backend in inventory.backends:
+        for report in backend.cells:
+            if not _passes_check(sql, node, report, now):
+                a_check_failed = True
+            if report.cell.id not in reported:  # two backends may offer the same cell
+                cells.add(sql, node, backend.name, report)
+                reported.add(report.cell.id)
+    for row in before:
+        if row.cell_id not in reported:
+            _apply_loss(sql, row, loss_rule(_as_missing(row), inventory), now)
+    nodes.set_inventory(sql, node, inventory, now)
+    runs.extend_lease(sql, node, now)
+    outages_before = {row.cell_id: row.outage for row in before}
+    outages_after = {row.cell_id: row.outage for row in sql("SELECT cell_id, outage FROM cells WHERE node = ?", node)}
+    if outages_before.keys() != outages_after.keys():
+        nodes.mark_changed(sql, node)
+    return a_check_failed or outages_before != outages_after
+
+
+def _passes_check(sql: Sql, node: str, report: CellReport, now: datetime) -> bool:
+    """Return whether a cell passes the check between runs. If not, end its records and withdraw its evidence."""
+    cell_id = report.cell.id
+    statement = f"SELECT certified_context, provisional_context FROM records WHERE {records.NOT_ENDED} AND {OF_CELL}"
+    claims = [claim_of(row) for row in sql(statement, node, cell_id)]
+    reason = staleness.why_check_failed(report, max(claims, default=0))
+    if reason is None:
+        return True
+    records.end(sql, STATUS_STALE, reason, Act(now), OF_CELL, node, cell_id)
+    records.withdraw_evidence(sql, node, cell_id)
+    return False
+
+
+def _as_missing(row: CellRow) -> MissingCell:
+    cell = Cell.FromString(row.cell)
+    return MissingCell(cell=cell, backend=row.backend, model=row.model, outage_code=row.outage_code)
+
+
+def _apply_loss(sql: Sql, row: CellRow, loss: Loss, now: datetime) -> None:
+    if loss.stays_listed:
+        cells.add_with_outage(sql, row, loss.reason)
+    if loss.withdraws_evidence:
+        records.withdraw_evidence(sql, row.node, row.cell_id)
+    if loss.ends_records:
+        records.end(sql, STATUS_STALE, loss.reason, Act(now), OF_CELL, row.node, row.cell_id)
+    if loss.ends_jobs:
+        jobs.delete_of_cell(sql, row.node, row.cell_id)
+
+
+def _end_replaced_records(sql: Sql, node: str, cell: Cell, now: datetime) -> None:
+    where = f"{records.NOT_ENDED} AND node = ? AND model = ? AND cell_id <> ?"
+    for row in sql(f"SELECT sequence, record FROM records WHERE {where}", node, staleness.model_name(cell), cell.id):
+        if reason := staleness.why_replaced(Record.FromString(row.record).cell, cell):
+            records.end(sql, STATUS_STALE, reason, Act(now), "sequence = ?", row.sequence)

@@ -1,0 +1,72 @@
+"""Reading the queue: all that the scheduler needs to choose among the jobs."""
+
+from datetime import datetime
+
+from ctxcert.v1.admin_service_pb2 import NODE_STATE_PAUSED
+from ctxcert.v1.agent_service_pb2 import Hello, Inventory
+from ctxcert_aggregator.rules.jobs import still_ignores_windows
+from ctxcert_aggregator.rules.queue import Job, NodeStatus, OpenRun, Queue
+from ctxcert_aggregator.store import presence
+from ctxcert_aggregator.store.db.core import Sql, moment, moment_or_none, ms, query
+
+
+def read(sql: Sql, now: datetime) -> Queue:
+    return Queue(
+        jobs=_jobs(sql, now),
+        open_runs=_open_runs(sql, now),
+        connected_elsewhere=presence.connected_elsewhere(sql),
+    )
+
+
+read_queue = query(read)
+
+
+def _node_statuses(sql: Sql) -> dict[str, NodeStatus]:
+    """Return the status of each node that has a job."""
+    statuses = {}
+    for row in sql("SELECT name, state, hello, inventory, replica FROM nodes WHERE name IN (SELECT node FROM jobs)"):
+        hello = Hello.FromString(row.hello or b"")
+        statuses[row.name] = NodeStatus(
+            labels=dict(hello.labels),
+            paused=row.state == NODE_STATE_PAUSED,
+            blocked_reason=Inventory.FromString(row.inventory or b"").hindrance,
+            is_ours=row.replica == sql.replica,
+        )
+    return statuses
+
+
+def _jobs(sql: Sql, now: datetime) -> list[Job]:
+    statuses = _node_statuses(sql)
+    running_series = {row.series_id for row in sql("SELECT series_id FROM runs WHERE ending IS NULL")}
+    jobs = []
+    for row in sql("SELECT jobs.*, model, needs_window, outage FROM jobs JOIN cells USING (node, cell_id)"):
+        queued = moment(row.queued_ms)
+        ignores_windows = row.ignores_windows and still_ignores_windows(failures=row.failures, queued=queued, now=now)
+        job = Job(
+            id=row.id,
+            node=row.node,
+            cell_id=row.cell_id,
+            model=row.model,
+            profile_name=row.profile_name,
+            level=row.level,
+            cause=row.cause,
+            queued=queued,
+            node_status=statuses[row.node],
+            needs_window=bool(row.needs_window),
+            ignores_windows=bool(ignores_windows),
+            outage=row.outage,
+            unjudged=bool(row.unjudged) and row.series_id not in running_series,
+            not_before=moment(row.not_before_ms),
+            retry_reason=row.setback,
+            failures=row.failures,
+            deferred_since=moment_or_none(row.deferred_since_ms),
+        )
+        jobs.append(job)
+    return jobs
+
+
+def _open_runs(sql: Sql, now: datetime) -> dict[str, OpenRun]:
+    return {
+        row.node: OpenRun(id=row.id, job_id=row.job_id, leased=row.lease_ends_ms > ms(now))
+        for row in sql("SELECT id, node, job_id, lease_ends_ms FROM runs WHERE ending IS NULL")
+    }

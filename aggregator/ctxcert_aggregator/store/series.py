@@ -1,0 +1,53 @@
+"""The `series` table. A series is the samples that may be judged together: one workload on one life of one cell."""
+
+import json
+from datetime import datetime
+from typing import NamedTuple
+
+from google.protobuf.json_format import MessageToDict
+
+from ctxcert.v1.policy_pb2 import Workload
+from ctxcert_aggregator.store.db.core import Sql, insert, ms, new_id
+from ctxcert_aggregator.store.rows import OF_CELL
+
+
+class SeriesKey(NamedTuple):
+    """What the samples of one series have in common."""
+
+    node: str
+    cell_id: str
+    backend_instance: str
+    workload: str  # from `workload_key`
+
+
+def workload_key(workload: Workload) -> str:
+    """Return a workload as text that is equal for equal workloads."""
+    return json.dumps(MessageToDict(workload), sort_keys=True)
+
+
+def find_newest(sql: Sql, key: SeriesKey, since: datetime, now: datetime) -> str | None:
+    """Return the id of the newest series with this key that was opened in the period and is not withdrawn."""
+    rows = sql(
+        f"SELECT id FROM series WHERE {OF_CELL} AND backend_instance = ? AND workload = ? AND withdrawn = 0"
+        " AND opened_ms >= ? AND opened_ms <= ? ORDER BY opened_ms DESC LIMIT 1",
+        *key,
+        ms(since),
+        ms(now),
+    )
+    return rows[0].id if rows else None
+
+
+def add(sql: Sql, key: SeriesKey, now: datetime) -> str:
+    """Open a series, and return its id."""
+    series_id = new_id()
+    insert(sql, "series", id=series_id, **key._asdict(), opened_ms=ms(now))
+    return series_id
+
+
+def withdraw(sql: Sql, where: str, *values: object) -> None:
+    """Keep the series that match from supporting any further record."""
+    sql(f"UPDATE series SET withdrawn = 1 WHERE {where}", *values)
+
+
+def withdraw_all(sql: Sql) -> None:
+    sql("UPDATE series SET withdrawn = 1")

@@ -1,0 +1,63 @@
+"""The `tokens` table. Only the digest of a token's secret is stored."""
+
+import hashlib
+from datetime import datetime
+
+from ctxcert.messages import label
+from ctxcert.text.times import format_moment, stamp
+from ctxcert.v1.admin_service_pb2 import Token
+from ctxcert.v1.identity_service_pb2 import Role
+from ctxcert_aggregator.store.audit import Act, note
+from ctxcert_aggregator.store.db.core import Refused, Sql, insert, ms, new_id, transaction
+from ctxcert_aggregator.store.rows import TokenRow, select_one
+
+
+def _digest(secret: str) -> str:
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+@transaction
+def add(sql: Sql, secret: str, act: Act, *, role: Role.ValueType, name: str, uses: int, expires: datetime) -> Token:
+    token = Token(id=new_id(), role=role, uses=uses, expires_at=stamp(expires))
+    insert(
+        sql,
+        "tokens",
+        id=token.id,
+        secret_digest=_digest(secret),
+        role=role,
+        name=name,
+        uses_left=uses,
+        expires_ms=ms(expires),
+        created_ms=ms(act.now),
+        created_by=act.actor,
+    )
+    detail = f"token {token.id}: role {label(Role, role)}, uses {uses}, until {format_moment(expires)}"
+    note(sql, act, "token.create", name, detail)
+    return token
+
+
+@transaction
+def revoke(sql: Sql, token_id: str, act: Act) -> Token:
+    rows = sql("DELETE FROM tokens WHERE id = ? RETURNING role", token_id)
+    if not rows:
+        raise Refused(f"there is no token {token_id!r}; `ctxcert audit` shows the ids")
+    note(sql, act, "token.revoke", detail=f"token {token_id}")
+    return Token(id=token_id, role=rows[0].role, expires_at=stamp(act.now))
+
+
+def find(sql: Sql, secret: str) -> TokenRow | None:
+    return select_one(sql, TokenRow, "SELECT * FROM tokens WHERE secret_digest = ?", _digest(secret))
+
+
+def spend(sql: Sql, token_id: str) -> bool:
+    """Take one use of a token. Return False if it has none left."""
+    return bool(sql("UPDATE tokens SET uses_left = uses_left - 1 WHERE id = ? AND uses_left > 0 RETURNING 1", token_id))
+
+
+def delete_of_member(sql: Sql, name: str) -> None:
+    """Delete the tokens that were made for this name or by it."""
+    sql("DELETE FROM tokens WHERE name = ? OR created_by = ?", name, name)
+
+
+def delete_all(sql: Sql) -> None:
+    sql("DELETE FROM tokens")

@@ -1,0 +1,53 @@
+"""What a new policy does to certificates and their evidence."""
+
+import grpc
+import pytest
+
+from ctxcert.v1 import admin_service_pb2 as admin_pb
+from ctxcert.v1.certificate_pb2 import STATUS_REVOKED
+from tests.aggregator.scheduler.steps import certified, recertify, record_of
+
+
+async def test_a_policy_is_previewed_and_applied_on_stored_evidence(aggregator):
+    fleet, agent = await certified(aggregator)
+    await agent.hang_up()
+    tight, wide = {"warm.first_output_ms": 50}, {"tiers": [1024, 2048]}
+
+    [lower], [open_question] = await fleet.apply(tight, dry_run=True), await fleet.apply(wide, dry_run=True)
+    dropped, added = await fleet.apply(name="other", dry_run=True)
+
+    assert (lower.before_context, lower.after_context, lower.HasField("after_context")) == (1024, 0, True)
+    assert not open_question.HasField("after_context")
+    assert (dropped.dropped, added.after_context) == (True, 1024)
+    assert not await fleet.apply()
+    assert [each.sequence for each in await fleet.valid()] == [1]
+    await fleet.apply(tight)
+    assert [(each.sequence, each.provisional_context) for each in await fleet.valid()] == [(2, 0)]
+    await fleet.apply(wide)
+    assert not await fleet.valid()
+    await agent.connect()
+    assert {run.tier_tokens for run in await agent.finish()} == {2048}
+    assert (await fleet.valid())[0].expires_at == (await record_of(fleet, 1)).expires_at
+
+
+async def test_a_new_policy_does_not_fall_back_on_samples_that_later_ones_may_contradict(aggregator):
+    fleet, agent = await certified(aggregator)
+    await recertify(fleet)
+    await agent.carry_out()
+
+    [change] = await fleet.apply({"decode_ms_per_token": 3000}, dry_run=True)
+
+    assert not change.HasField("after_context")
+
+
+async def test_a_revoked_certificate_never_comes_back_on_its_old_evidence(aggregator):
+    fleet, agent = await certified(aggregator)
+
+    revoked = await fleet.admin.RevokeCertificate(admin_pb.RevokeCertificateRequest(sequence=1, reason="a fan failed"))
+    await fleet.apply({"decode_ms_per_token": 3000})
+
+    assert (revoked.status, revoked.status_reason, revoked.provisional_context) == (STATUS_REVOKED, "a fan failed", 0)
+    assert not await fleet.valid()
+    assert await agent.finish()
+    with pytest.raises(grpc.aio.AioRpcError, match="has been replaced by 2"):
+        await fleet.admin.RevokeCertificate(admin_pb.RevokeCertificateRequest(sequence=1, reason="again"))
