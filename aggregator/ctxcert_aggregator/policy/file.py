@@ -11,14 +11,23 @@ from ctxcert.errors import ConfigError
 from ctxcert.text.toml import Section, load_toml
 from ctxcert.text.units import format_tokens, parse_tokens
 from ctxcert.v1.policy_pb2 import Profile, Workload
-from ctxcert_aggregator.policy import profiles as policy
+from ctxcert_aggregator.policy.profiles import (
+    DEFAULT_PROFILE,
+    LARGEST_TIER,
+    LEAST_HISTORY_TURNS,
+    LEAST_OUTPUT_TOKENS,
+    LEAST_SUFFIX_TOKENS,
+    SMALLEST_TIER,
+    built_in_profiles,
+    problem_with,
+)
 
 
 def _tokens(value: object) -> object:
     return parse_tokens(value) if isinstance(value, str) else value
 
 
-Tokens = Annotated[int, BeforeValidator(_tokens), Field(le=policy.LARGEST_TIER)]
+Tokens = Annotated[int, BeforeValidator(_tokens), Field(le=LARGEST_TIER)]
 Milliseconds = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -34,10 +43,10 @@ class QualitySection(Section):
 
 
 class ProfileSection(Section):
-    tiers: Annotated[list[Annotated[Tokens, Field(ge=policy.SMALLEST_TIER)]], Field(min_length=1)] | None = None
-    output_tokens: Annotated[Tokens, Field(ge=policy.LEAST_OUTPUT_TOKENS)] | None = None
-    suffix_tokens: Annotated[Tokens, Field(ge=policy.LEAST_SUFFIX_TOKENS)] | None = None
-    history_turns: Annotated[int, Field(ge=policy.LEAST_HISTORY_TURNS, le=1000)] | None = None
+    tiers: Annotated[list[Annotated[Tokens, Field(ge=SMALLEST_TIER)]], Field(min_length=1)] | None = None
+    output_tokens: Annotated[Tokens, Field(ge=LEAST_OUTPUT_TOKENS)] | None = None
+    suffix_tokens: Annotated[Tokens, Field(ge=LEAST_SUFFIX_TOKENS)] | None = None
+    history_turns: Annotated[int, Field(ge=LEAST_HISTORY_TURNS, le=1000)] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
     decode_ms_per_token: Milliseconds | None = None
     cold: BudgetSection | None = None
@@ -56,34 +65,47 @@ class PolicyFile(Section):
 
 
 def ascending(tiers: list[int]) -> list[int]:
-    if twice := next((tier for tier in tiers if tiers.count(tier) > 1), None):
-        raise ValueError(f"{format_tokens(twice)} is listed twice")
+    """Return the tiers in order. One that is listed twice is refused, since it may be a typing error."""
+    for tier in tiers:
+        if tiers.count(tier) > 1:
+            raise ValueError(f"{format_tokens(tier)} is listed twice")
     return sorted(tiers)
 
 
 def load_policy(path: Path) -> dict[str, Profile]:
-    """A profile with a built-in name starts from that one; any other starts from the default."""
+    """Read a policy file, and return its profiles by name."""
     profiles = {}
     for name, section in load_toml(path, PolicyFile).profiles.items():
-        built_in = policy.built_in_profiles()
-        profile = profiles[name] = built_in.get(name, built_in[policy.DEFAULT_PROFILE])
-        keys = section.model_dump(exclude_none=True)
-        keys["workload"] = {key: keys.pop(key) for key in Workload.DESCRIPTOR.fields_by_name if key in keys}
-        ParseDict(keys | {"name": name}, profile)
-        if problem := policy.problem_with(profile):
+        profile = _filled_in(name, section)
+        if problem := problem_with(profile):
             raise ConfigError(f"{path}: profiles.{name}: {problem}")
+        profiles[name] = profile
     return profiles
 
 
+def _filled_in(name: str, section: ProfileSection) -> Profile:
+    """Return a section as a whole profile. One with a built-in name starts from that; any other, from the default."""
+    built_in = built_in_profiles()
+    profile = built_in.get(name, built_in[DEFAULT_PROFILE])
+    keys = section.model_dump(exclude_none=True)
+    workload = {key: keys.pop(key) for key in Workload.DESCRIPTOR.fields_by_name if key in keys}
+    ParseDict(keys | {"name": name, "workload": workload}, profile)
+    return profile
+
+
 def choose_profile(path: Path | None, name: str | None) -> Profile:
-    """A file with one profile means that one. Falling back to the default would ignore the file unnoticed."""
-    own = load_policy(path) if path else {}
-    if name is None and len(own) == 1:
-        return next(iter(own.values()))
-    if name is None and own and policy.DEFAULT_PROFILE not in own:
-        raise ConfigError(f"{path} has several profiles; pass --profile with one of: {', '.join(own)}")
-    profiles = policy.built_in_profiles() | own
-    name = name or policy.DEFAULT_PROFILE
+    """Return the profile of that name, from the file or the built-in ones.
+
+    Without a name, a file with one profile means that one. Falling back to the default would ignore the file unnoticed.
+    """
+    in_file = load_policy(path) if path else {}
+    if name is None and len(in_file) == 1:
+        [only] = in_file.values()
+        return only
+    if name is None and in_file and DEFAULT_PROFILE not in in_file:
+        raise ConfigError(f"{path} has several profiles; pass --profile with one of: {', '.join(in_file)}")
+    profiles = built_in_profiles() | in_file
+    name = name or DEFAULT_PROFILE
     if name not in profiles:
         nearest = difflib.get_close_matches(name, profiles, n=len(profiles), cutoff=0)
         raise ConfigError(f"there is no profile {name!r}; there are: {', '.join(nearest)}")

@@ -7,30 +7,49 @@ from ctxcert.text.units import format_tokens
 from ctxcert.v1.policy_pb2 import Budget, Profile, QualityLimits, Workload
 
 DEFAULT_PROFILE = "agentic"
-SMALLEST_TIER, LARGEST_TIER = 512, 16 * 2**20
-LEAST_OUTPUT_TOKENS, LEAST_SUFFIX_TOKENS, LEAST_HISTORY_TURNS = 16, 32, 2
+SMALLEST_TIER = 512
+LARGEST_TIER = 16 * 2**20
+LEAST_OUTPUT_TOKENS = 16
+LEAST_SUFFIX_TOKENS = 32
+LEAST_HISTORY_TURNS = 2
 
 
-def _profile(name: str, warm_s: tuple[int, int], cold_s: tuple[int, int], per_token_ms: int) -> Profile:
+def built_in_profiles() -> dict[str, Profile]:
+    """Return fresh copies of the built-in profiles, by name."""
+    profiles = [
+        _profile(
+            "interactive",
+            warm=Budget(first_output_ms=2_000, turn_ms=15_000),
+            cold=Budget(first_output_ms=30_000, turn_ms=45_000),
+            decode_ms_per_token=50,
+        ),
+        _profile(
+            "agentic",
+            warm=Budget(first_output_ms=10_000, turn_ms=40_000),
+            cold=Budget(first_output_ms=120_000, turn_ms=150_000),
+            decode_ms_per_token=100,
+        ),
+        _profile(
+            "background",
+            warm=Budget(first_output_ms=60_000, turn_ms=180_000),
+            cold=Budget(first_output_ms=600_000, turn_ms=720_000),
+            decode_ms_per_token=250,
+        ),
+    ]
+    return {profile.name: profile for profile in profiles}
+
+
+def _profile(name: str, warm: Budget, cold: Budget, decode_ms_per_token: int) -> Profile:
     return Profile(
         name=name,
         tiers=[k * 1024 for k in (4, 8, 16, 32, 64, 128)],
         workload=Workload(output_tokens=256, suffix_tokens=256, history_turns=4, seed=1),
-        decode_ms_per_token=per_token_ms,
-        warm=Budget(first_output_ms=warm_s[0] * 1000, turn_ms=warm_s[1] * 1000),
-        cold=Budget(first_output_ms=cold_s[0] * 1000, turn_ms=cold_s[1] * 1000),
+        decode_ms_per_token=decode_ms_per_token,
+        warm=warm,
+        cold=cold,
         quality=QualityLimits(floor=0.6, keep=0.85),
         untimed_limit_ms=1_800_000,
     )
-
-
-def built_in_profiles() -> dict[str, Profile]:
-    profiles = (
-        _profile("interactive", (2, 15), (30, 45), 50),
-        _profile("agentic", (10, 40), (120, 150), 100),
-        _profile("background", (60, 180), (600, 720), 250),
-    )
-    return {profile.name: profile for profile in profiles}
 
 
 def checks_quality(profile: Profile) -> bool:
@@ -38,26 +57,44 @@ def checks_quality(profile: Profile) -> bool:
 
 
 def problem_with(profile: Profile) -> str | None:
-    """What makes a whole profile impossible, naming its keys."""
-    work, tiers = profile.workload, list(profile.tiers)
-    limits = [profile.decode_ms_per_token, profile.untimed_limit_ms]
-    limits += [ms for budget in (profile.cold, profile.warm) for ms in (budget.first_output_ms, budget.turn_ms)]
-    if not all(0 < limit < math.inf for limit in limits):
+    """Return what makes a whole profile impossible, naming its keys, or None if it is sound."""
+    return _problem_with_limits(profile) or _problem_with_workload(profile.workload) or _problem_with_tiers(profile)
+
+
+def _problem_with_limits(profile: Profile) -> str | None:
+    times_ms = [
+        profile.decode_ms_per_token,
+        profile.untimed_limit_ms,
+        profile.cold.first_output_ms,
+        profile.cold.turn_ms,
+        profile.warm.first_output_ms,
+        profile.warm.turn_ms,
+    ]
+    if not all(0 < time_ms < math.inf for time_ms in times_ms):
         return "every time limit must be above 0"
     if not (0 <= profile.quality.floor <= 1 and 0 <= profile.quality.keep <= 1):
         return "quality.floor and quality.keep must be between 0 and 1"
-    for key, least in (
-        ("output_tokens", LEAST_OUTPUT_TOKENS),
-        ("suffix_tokens", LEAST_SUFFIX_TOKENS),
-        ("history_turns", LEAST_HISTORY_TURNS),
-    ):
-        if getattr(work, key) < least:
-            return f"{key} must be at least {least}"
+    return None
+
+
+def _problem_with_workload(workload: Workload) -> str | None:
+    if workload.output_tokens < LEAST_OUTPUT_TOKENS:
+        return f"output_tokens must be at least {LEAST_OUTPUT_TOKENS}"
+    if workload.suffix_tokens < LEAST_SUFFIX_TOKENS:
+        return f"suffix_tokens must be at least {LEAST_SUFFIX_TOKENS}"
+    if workload.history_turns < LEAST_HISTORY_TURNS:
+        return f"history_turns must be at least {LEAST_HISTORY_TURNS}"
+    return None
+
+
+def _problem_with_tiers(profile: Profile) -> str | None:
+    tiers = profile.tiers
     if not tiers or any(low >= high for low, high in itertools.pairwise(tiers)):
         return "tiers must hold at least one size, in ascending order"
     if tiers[0] < SMALLEST_TIER or tiers[-1] > LARGEST_TIER:
         return f"tiers must be between {SMALLEST_TIER} and {format_tokens(LARGEST_TIER)} tokens (4k is 4096)"
-    history = work.history_turns * (work.suffix_tokens + work.output_tokens)
+    workload = profile.workload
+    history = workload.history_turns * (workload.suffix_tokens + workload.output_tokens)
     if tiers[0] < 2 * history:
         return (
             f"tiers: {format_tokens(tiers[0])} is less than twice the history of {history} tokens, which is "
