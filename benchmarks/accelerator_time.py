@@ -16,10 +16,11 @@ from benchmarks.simulated import Accelerator, worker_on
 from ctxcert.text.units import format_tokens
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.policy_pb2 import LEVEL_FULL, Profile
-from ctxcert_aggregator.judge.evidence import Evidence, PastRun
-from ctxcert_aggregator.judge.ladder import CLIMBS, KIND_OF, climb_ladder
+from ctxcert_aggregator.judge.evidence import CLIMBS, Evidence, PastRun
+from ctxcert_aggregator.judge.ladder import climb_ladder
 from ctxcert_aggregator.judge.plan import next_run
-from ctxcert_aggregator.judge.turns import limits, score_turns
+from ctxcert_aggregator.judge.scoring import limits, score_turns
+from ctxcert_aggregator.judge.turn_kinds import CONFIRMED_BY
 from ctxcert_aggregator.policy.profiles import built_in_profiles
 
 RECALL = 0.95
@@ -65,7 +66,7 @@ def sweep(accelerator: Accelerator, profile: Profile, cold_turns: int) -> Outcom
 
 def is_clear(profile: Profile, swept: Outcome) -> bool:
     """Whether no tier's figure is so near its budget that noise would decide it."""
-    for tier, kind in itertools.product(profile.tiers, KIND_OF.values()):
+    for tier, kind in itertools.product(profile.tiers, CONFIRMED_BY.values()):
         for turn in score_turns(swept.evidence, tier, kind)[:1]:
             worst = max((turn.figures[gate] or 0) / limit for gate, limit in limits(profile, kind).items())
             if abs(worst - 1) < _CLEAR:

@@ -7,8 +7,9 @@ from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.policy_pb2 import LEVEL_FULL, Budget, Profile
 from ctxcert.v1.run_pb2 import Run, Step
 from ctxcert_aggregator.judge.evidence import FAIL, Evidence
-from ctxcert_aggregator.judge.gates import capacity
-from ctxcert_aggregator.judge.turns import score_turns
+from ctxcert_aggregator.judge.gates import fit
+from ctxcert_aggregator.judge.scoring import score_turns
+from ctxcert_aggregator.judge.tier import Tier
 
 FIXED_COLD_TURNS, FRUGAL_COLD_TURNS, WARM_TURNS = 59, 5, 59
 _NEVER = Budget(first_output_ms=1e9, turn_ms=1e9)
@@ -17,7 +18,7 @@ _NEVER = Budget(first_output_ms=1e9, turn_ms=1e9)
 def runs(cell: Cell, profile: Profile, cold_turns: int) -> Iterator[Run]:
     """The warm turns follow the last cold one, so nothing has to be primed. No turn is cancelled."""
     for tier in profile.tiers:
-        if capacity.fit(Evidence(cell, profile, LEVEL_FULL, []), tier).verdict == FAIL:
+        if fit.check(Tier.unreached(Evidence(cell, profile, LEVEL_FULL, []), tier)).verdict == FAIL:
             return
         steps = [Step(kind=pb.TURN_KIND_COLD, count=cold_turns), Step(kind=pb.TURN_KIND_WARM, count=WARM_TURNS)]
         limits = {"cold_cutoff": _NEVER, "warm_cutoff": _NEVER, "untimed_limit_ms": _NEVER.turn_ms}

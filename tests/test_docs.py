@@ -11,14 +11,12 @@ import pytest
 
 from ctxcert.facts import FACTS
 from ctxcert.text.toml import Section
-from ctxcert.v1.policy_pb2 import Profile
 from ctxcert.v1.record_pb2 import Record
-from ctxcert.v1.sample_pb2 import TURN_KIND_COLD
 from ctxcert_agent.backends.registry import BACKENDS
 from ctxcert_agent.config import AgentFile
 from ctxcert_aggregator.config.dashboard import DashboardSettings
 from ctxcert_aggregator.config.file import AggregatorConfig
-from ctxcert_aggregator.judge.turns import limits
+from ctxcert_aggregator.judge.gates.table import GATES
 from ctxcert_aggregator.policy.file import PolicyFile, ProfileSection, choose_profile
 from ctxcert_aggregator.policy.profiles import built_in_profiles
 from ctxcert_aggregator.web.metrics import METRICS
@@ -37,12 +35,6 @@ def commands(command, name):
         yield from commands(child, f"{name} {word}")
 
 
-def gates():
-    """As the judge's source has them, so that a new one is found."""
-    source = "".join(path.read_text() for path in (ROOT / "aggregator/ctxcert_aggregator/judge").rglob("*.py"))
-    return sorted({*re.findall(r'\bCheck\(\s*"(\w+)"', source), *limits(Profile(), TURN_KIND_COLD)})
-
-
 def keys(section):
     for name, field in section.model_fields.items():
         yield field.alias or name
@@ -57,7 +49,6 @@ def keys_within(annotation):
 
 
 def test_the_searches_find_what_they_look_for():
-    assert {"fit", "decode_bound", "first_output", "warm_state"} < set(gates())
     assert {"address", "timezone", "token_file"} < set(keys(AggregatorConfig))
 
 
@@ -88,7 +79,7 @@ def test_every_command_and_option_is_documented():
         ("policy.md", [*ProfileSection.model_fields, *built_in_profiles()]),
         ("record.md", Record.DESCRIPTOR.fields_by_name),
         ("backends.md", BACKENDS),
-        ("method.md", gates()),
+        ("method.md", [gate.name for gate in GATES]),
         ("dashboard.md", [*DashboardSettings.model_fields, *(f"ctxcert_{name}" for name in METRICS)]),
         ("dashboard.md", re.findall(r"alert: (\w+)", (ROOT / "deploy/alerts.yml").read_text())),
     ],

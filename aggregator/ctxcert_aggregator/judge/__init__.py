@@ -1,1 +1,1 @@
-"""Pure and synchronous: facts, samples, policy and time in; verdicts, sentences and the next run out."""
+"""Decides what the evidence shows, and what to measure next. It is pure, keeps no state and names no backend."""

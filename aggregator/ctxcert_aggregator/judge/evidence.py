@@ -1,4 +1,4 @@
-"""What the judge is given, and what each gate gives back."""
+"""What the judge is given, and the verdicts that it can reach."""
 
 import enum
 from collections import defaultdict
@@ -9,29 +9,39 @@ from functools import cached_property
 from ctxcert.v1 import record_pb2
 from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.policy_pb2 import Level, Profile
-from ctxcert.v1.run_pb2 import Run, Step
+from ctxcert.v1.run_pb2 import Run
 from ctxcert.v1.sample_pb2 import Error, Sample, TurnKind
-from ctxcert_aggregator.judge import device_checks
 
-PASS, FAIL = record_pb2.VERDICT_PASS, record_pb2.VERDICT_FAIL
-INCONCLUSIVE, NOT_RUN = record_pb2.VERDICT_INCONCLUSIVE, record_pb2.VERDICT_NOT_RUN
+PASS = record_pb2.VERDICT_PASS
+FAIL = record_pb2.VERDICT_FAIL
+INCONCLUSIVE = record_pb2.VERDICT_INCONCLUSIVE
+NOT_RUN = record_pb2.VERDICT_NOT_RUN
 
 
 class Climb(enum.Flag):
+    """Cold and warm turns climb the ladder separately, and each stops at the first tier that it does not pass."""
+
     COLD = enum.auto()
     WARM = enum.auto()
     BOTH = COLD | WARM
 
 
+CLIMBS = (Climb.COLD, Climb.WARM)
+
+
 @dataclass(frozen=True)
 class PastRun:
+    """A run that was assigned, and the error that ended it, if any."""
+
     run: Run
     error: Error | None = None
-    earlier_job: bool = False  # its samples count, but its troubles are not held against this attempt
+    earlier_job: bool = False  # its samples count, but its errors are not held against this attempt
 
 
 @dataclass(frozen=True)
 class Evidence:
+    """Everything that is known of one cell under one profile."""
+
     cell: Cell
     profile: Profile
     level: Level.ValueType
@@ -39,39 +49,21 @@ class Evidence:
     runs: Sequence[PastRun] = ()
 
     def at(self, tier: int, *kinds: TurnKind.ValueType) -> list[Sample]:
-        """A tier's samples, of some kinds or of all."""
-        return [sample for sample in self._by_tier[tier] if not kinds or sample.kind in kinds]
+        """Return a tier's samples of the given kinds, or all of them when no kind is given."""
+        samples = self._by_tier[tier]
+        if not kinds:
+            return list(samples)
+        return [sample for sample in samples if sample.kind in kinds]
 
     @property
     def short_context(self) -> list[Sample]:
+        """The samples that measure the model's own score. They belong to no tier."""
         return self._by_tier[None]
 
     @cached_property
     def _by_tier(self) -> dict[int | None, list[Sample]]:
         groups = defaultdict(list)
         for sample in self.samples:
-            groups[None if sample.short_context else sample.tier_tokens].append(sample)
+            tier = None if sample.short_context else sample.tier_tokens
+            groups[tier].append(sample)
         return groups
-
-
-@dataclass(frozen=True)
-class Need:
-    """The step that would move an open check on."""
-
-    step: Step
-    short_context: bool = False
-    documents: int = 1  # that it is sure to be needed on, counting up from its own
-
-
-@dataclass(frozen=True)
-class Check:
-    gate: str
-    verdict: record_pb2.Verdict.ValueType
-    sentence: str
-    stops: Climb = Climb.BOTH
-    need: Need | None = None
-
-
-def disturbance(sample: Sample) -> str | None:
-    """Why a sample's timing is set aside. Its own slowness is never a reason."""
-    return sample.disturbance or device_checks.disturbance(sample)

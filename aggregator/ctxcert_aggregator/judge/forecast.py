@@ -2,70 +2,102 @@
 
 import statistics
 
-from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.policy_pb2 import LEVEL_FULL
 from ctxcert.v1.run_pb2 import STAGE_CONFIRM
 from ctxcert_aggregator.judge import counting
 from ctxcert_aggregator.judge.evidence import FAIL, Evidence
-from ctxcert_aggregator.judge.gates import capacity, quality
+from ctxcert_aggregator.judge.gates import clamp, fit, quality
 from ctxcert_aggregator.judge.ladder import Ladder
+from ctxcert_aggregator.judge.tier import Tier
+from ctxcert_aggregator.judge.turn_kinds import COLD, HISTORY, NEW_SESSION, PROBE, TIMED, WARM, Kind
 from ctxcert_aggregator.judge.turns import completed
 from ctxcert_aggregator.policy.profiles import checks_quality
 
-# How a turn's time grows with its tier: attention makes prefill more than linear.
-_GROWTH = {pb.TURN_KIND_COLD: 1.25, pb.TURN_KIND_WARM: 0.5, pb.TURN_KIND_PROBE: 0.5}
+# The power by which a turn's time grows with its tier. Attention makes prefill more than linear.
+_GROWTH = {COLD: 1.25, WARM: 0.5, PROBE: 0.5}
 RUN_START_MS = 1000
 _RUNS_PER_TIER = 4
+_WARM_TURNS_PER_TIER = 5  # three warm turns, and a new session from each of two callers
+_WARM_SHARE_OF_COLD = 1 / 4  # a guess, until such a turn has been taken
 
 
 def remaining_s(evidence: Evidence, ladder: Ladder) -> float | None:
+    """Return the seconds that the ladder still needs, or None until a cold turn gives a basis."""
     if not ladder.needs:
         return 0
-    if expected_turn_ms(evidence, pb.TURN_KIND_COLD, ladder.tier) is None:
+    if expected_turn_ms(evidence, COLD, ladder.tier) is None:
         return None
-
-    def cost(kind: pb.TurnKind.ValueType, tier: int) -> float:
-        return expected_turn_ms(evidence, kind, tier) or (expected_turn_ms(evidence, pb.TURN_KIND_COLD, tier) or 0) / 4
-
     if ladder.stage == STAGE_CONFIRM:
-        turns = {need.step.kind: need.step.count for need in ladder.needs}
-        warm = (
-            turns.get(pb.TURN_KIND_WARM, 0)
-            + turns.get(pb.TURN_KIND_HISTORY, 0) * evidence.profile.workload.history_turns
-        )
-        cold_ms = turns.get(pb.TURN_KIND_COLD, 0) * cost(pb.TURN_KIND_COLD, ladder.tier)
-        return (cold_ms + warm * cost(pb.TURN_KIND_WARM, ladder.tier)) / 1000
-    profile, total_ms, top = evidence.profile, 0.0, 0
-    probes = quality.TIER_PROBES if checks_quality(profile) else 0
-    if probes:
-        lacking = max(0, quality.SHORT_PROBES - len(evidence.short_context))
-        total_ms += lacking * cost(pb.TURN_KIND_PROBE, profile.tiers[0])
-    for tier in profile.tiers:
-        if FAIL in (capacity.fit(evidence, tier).verdict, capacity.clamp(evidence, tier).verdict):
-            break
-        if tier >= ladder.tier:
-            like_warm = evidence.at(tier, pb.TURN_KIND_WARM, pb.TURN_KIND_HISTORY, pb.TURN_KIND_NEW_SESSION)
-            lacking_turns = {
-                pb.TURN_KIND_COLD: 1 + bool(probes) - len(evidence.at(tier, pb.TURN_KIND_COLD)),
-                pb.TURN_KIND_WARM: 5 + profile.workload.history_turns - len(like_warm),
-                pb.TURN_KIND_PROBE: probes - len(evidence.at(tier, pb.TURN_KIND_PROBE)),
-            }
-            total_ms += sum(max(0, count) * cost(kind, tier) for kind, count in lacking_turns.items())
-            total_ms += _RUNS_PER_TIER * RUN_START_MS
-        if cost(pb.TURN_KIND_WARM, tier) > profile.warm.turn_ms and tier >= ladder.tier:
-            break
-        top = tier
-    if top and evidence.level == LEVEL_FULL:
-        total_ms += counting.CONFIRM_COLD.turns[0] * cost(pb.TURN_KIND_COLD, top)
-        total_ms += counting.CONFIRM_WARM.turns[0] * cost(pb.TURN_KIND_WARM, top)
-    return total_ms / 1000
+        return _rest_of_confirming_ms(evidence, ladder) / 1000
+    return _rest_of_ladder_ms(evidence, ladder.tier) / 1000
 
 
-def expected_turn_ms(evidence: Evidence, kind: pb.TurnKind.ValueType, tier: int) -> float | None:
-    """Scaled from the highest tier that has such turns."""
-    turns = [turn for turn in evidence.samples if turn.kind == kind and completed(turn)]
+def expected_turn_ms(evidence: Evidence, kind: Kind, tier: int) -> float | None:
+    """Return the median time of a kind of turn at a tier, or else scaled from the highest tier that has some."""
+    turns = [sample for sample in evidence.samples if sample.kind == kind and completed(sample)]
     if not turns:
         return None
-    known = tier if any(turn.tier_tokens == tier for turn in turns) else max(turn.tier_tokens for turn in turns)
-    median = statistics.median(turn.turn_ms for turn in turns if turn.tier_tokens == known)
-    return median * float((tier / known) ** _GROWTH[kind])
+    measured_tiers = {turn.tier_tokens for turn in turns}
+    basis = tier if tier in measured_tiers else max(measured_tiers)
+    median = statistics.median(turn.turn_ms for turn in turns if turn.tier_tokens == basis)
+    return median * float((tier / basis) ** _GROWTH[kind])
+
+
+def _turn_ms(evidence: Evidence, kind: Kind, tier: int) -> float:
+    if expected_ms := expected_turn_ms(evidence, kind, tier):
+        return expected_ms
+    return (expected_turn_ms(evidence, COLD, tier) or 0) * _WARM_SHARE_OF_COLD
+
+
+def _rest_of_confirming_ms(evidence: Evidence, ladder: Ladder) -> float:
+    cold_turns = 0
+    warm_turns = 0
+    for need in ladder.needs:
+        timing = TIMED.get(need.step.kind)
+        if timing is None:
+            continue
+        turns = need.step.count
+        if timing.is_conversation:
+            turns *= evidence.profile.workload.history_turns
+        if timing.starts_cold:
+            cold_turns += turns
+        else:
+            warm_turns += turns
+    return cold_turns * _turn_ms(evidence, COLD, ladder.tier) + warm_turns * _turn_ms(evidence, WARM, ladder.tier)
+
+
+def _rest_of_ladder_ms(evidence: Evidence, current_tier: int) -> float:
+    """Add up the screening of every tier that looks like being reached, and the confirming of the highest."""
+    profile = evidence.profile
+    total_ms = 0.0
+    if checks_quality(profile):
+        lacking = max(0, quality.SHORT_PROBES - len(evidence.short_context))
+        total_ms += lacking * _turn_ms(evidence, PROBE, profile.tiers[0])
+    highest = 0
+    for tokens in profile.tiers:
+        tier = Tier.unreached(evidence, tokens)
+        if FAIL in (fit.check(tier).verdict, clamp.check(tier).verdict):
+            break
+        if tokens >= current_tier:
+            total_ms += _rest_of_screening_ms(tier)
+            total_ms += _RUNS_PER_TIER * RUN_START_MS
+            if _turn_ms(evidence, WARM, tokens) > profile.warm.turn_ms:
+                break
+        highest = tokens
+    if highest and evidence.level == LEVEL_FULL:
+        total_ms += counting.CONFIRM_COLD.turns[0] * _turn_ms(evidence, COLD, highest)
+        total_ms += counting.CONFIRM_WARM.turns[0] * _turn_ms(evidence, WARM, highest)
+    return total_ms
+
+
+def _rest_of_screening_ms(tier: Tier) -> float:
+    planned = {COLD: 1, WARM: _WARM_TURNS_PER_TIER + tier.profile.workload.history_turns, PROBE: 0}
+    if checks_quality(tier.profile):
+        planned[COLD] += 1  # the probes' document has to be read too
+        planned[PROBE] = quality.TIER_PROBES
+    taken = {
+        COLD: len(tier.samples(COLD)),
+        WARM: len(tier.samples(WARM, HISTORY, NEW_SESSION)),
+        PROBE: len(tier.samples(PROBE)),
+    }
+    return sum(max(0, planned[kind] - taken[kind]) * _turn_ms(tier.evidence, kind, tier.tokens) for kind in planned)

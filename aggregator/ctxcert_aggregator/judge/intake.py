@@ -1,45 +1,23 @@
 """What an agent may send. The gates trust their figures, so nonsense has to stop here."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from google.protobuf.message import Message
 
-from ctxcert.facts import FACTS, cell_id
-from ctxcert.v1 import sample_pb2 as pb
+from ctxcert.facts import CELL_ID_VERSION, FACTS, cell_id, id_version
 from ctxcert.v1.agent_service_pb2 import Inventory
-from ctxcert.v1.cell_pb2 import RESULT_CLASS_RAW_BACKEND_CONTROL
+from ctxcert.v1.cell_pb2 import RESULT_CLASS_RAW_BACKEND_CONTROL, Cell
 from ctxcert.v1.run_pb2 import Run
+from ctxcert.v1.sample_pb2 import CALLER_RAW, Sample
+from ctxcert_aggregator.judge.skew import problem_with_work
+from ctxcert_aggregator.judge.turn_kinds import PRIME
 
 _LARGEST_SAMPLE_BYTES = 32 * 1024
 _MOST_SAMPLES = 10_000
-
-
-def problem_with_sample(sample: pb.Sample, run: Run, result_class: int) -> str | None:
-    name = f"sample {run.id}/{sample.index}"
-    if sample.ByteSize() > _LARGEST_SAMPLE_BYTES:
-        return f"{name} is oversized: {sample.ByteSize()} bytes, and the limit is {_LARGEST_SAMPLE_BYTES}"
-    if problem := nonsense_in(sample):
-        return f"{name} has {problem}"
-    if (sample.tier_tokens, sample.short_context) != (run.tier_tokens, run.short_context):
-        return f"{name} was never assigned: its run is at another tier"
-    if sample.kind not in {pb.TURN_KIND_PRIME, *(step.kind for step in run.steps)} or sample.index >= _MOST_SAMPLES:
-        return f"{name} was never assigned: its run has no such turn"
-    if (sample.caller == pb.CALLER_RAW) != (result_class == RESULT_CLASS_RAW_BACKEND_CONTROL):
-        return f"{name} was never assigned: it took another route than its cell names"
-    return None
-
-
-def problem_with_inventory(inventory: Inventory) -> str | None:
-    if problem := nonsense_in(inventory):
-        return f"the inventory has {problem}"
-    for cell in (report.cell for backend in inventory.backends for report in backend.cells):
-        if unknown := sorted(cell.facts.keys() - FACTS.keys()):
-            return f"this aggregator does not know the fact {unknown[0]!r}; upgrade the aggregator before its agents"
-        if cell.id != cell_id(cell):
-            return f"the id of cell {cell.id[:40]!r} does not follow from its facts; upgrade the agent"
-    return None
+_UPGRADE_AGGREGATOR = "upgrade the aggregator before its agents"
 
 
 @dataclass(frozen=True)
@@ -53,14 +31,68 @@ class Nonsense:
         return f"{self.what}; {self.fix}" if self.fix else self.what
 
 
+def problem_with_sample(sample: Sample, run: Run, result_class: int) -> str | None:
+    """Return why a sample may not be stored as a turn of this run, or None if it may."""
+    name = f"sample {run.id}/{sample.index}"
+    if sample.ByteSize() > _LARGEST_SAMPLE_BYTES:
+        return f"{name} is oversized: {sample.ByteSize()} bytes, and the limit is {_LARGEST_SAMPLE_BYTES}"
+    if nonsense := nonsense_in(sample):
+        return f"{name} has {nonsense}"
+    if difference := _difference_from_assignment(sample, run, result_class):
+        return f"{name} was never assigned: {difference}"
+    return None
+
+
+def _difference_from_assignment(sample: Sample, run: Run, result_class: int) -> str | None:
+    if sample.tier_tokens != run.tier_tokens or sample.short_context != run.short_context:
+        return "its run is at another tier"
+    assigned_kinds = {PRIME} | {step.kind for step in run.steps}
+    if sample.kind not in assigned_kinds or sample.index >= _MOST_SAMPLES:
+        return "its run has no such turn"
+    went_raw = sample.caller == CALLER_RAW
+    should_go_raw = result_class == RESULT_CLASS_RAW_BACKEND_CONTROL
+    if went_raw != should_go_raw:
+        return "it took another route than its cell names"
+    return problem_with_work(sample, run)
+
+
+def problem_with_inventory(inventory: Inventory) -> str | None:
+    """Return why an inventory cannot be read, or None if it can."""
+    if nonsense := nonsense_in(inventory):
+        return f"the inventory has {nonsense}"
+    for backend in inventory.backends:
+        for report in backend.cells:
+            if problem := _problem_with_cell(report.cell):
+                return problem
+    return None
+
+
+def _problem_with_cell(cell: Cell) -> str | None:
+    """Check a cell's id by the version that made it, so that older agents stay welcome."""
+    if unknown := sorted(cell.facts.keys() - FACTS.keys()):
+        return f"this aggregator does not know the fact {unknown[0]!r}; {_UPGRADE_AGGREGATOR}"
+    version = id_version(cell.id)
+    if version is not None and version > CELL_ID_VERSION:
+        return f"this aggregator does not know version {version} of cell ids; {_UPGRADE_AGGREGATOR}"
+    if version is None or cell.id != cell_id(cell, version):
+        return f"the id of cell {cell.id[:40]!r} does not follow from its facts; upgrade the agent"
+    return None
+
+
 def nonsense_in(message: Message) -> Nonsense | None:
-    """NaN is greater than no budget, so it would pass them all."""
+    """Return the first value in a message that makes no sense. NaN is over no budget, so it would pass them all."""
     for field, held in message.ListFields():
-        for value in held.values() if isinstance(held, Mapping) else held if field.is_repeated else [held]:
+        for value in _values(held, field.is_repeated):
             if isinstance(value, float) and not 0 <= value < math.inf:
                 return Nonsense(f"a negative or non-finite {field.name}")
             if field.enum_type and value not in field.enum_type.values_by_number:
-                return Nonsense(f"an unknown {field.name}", "upgrade the aggregator before its agents")
-            if isinstance(value, Message) and (problem := nonsense_in(value)):
-                return problem
+                return Nonsense(f"an unknown {field.name}", _UPGRADE_AGGREGATOR)
+            if isinstance(value, Message) and (nonsense := nonsense_in(value)):
+                return nonsense
     return None
+
+
+def _values(held: Any, is_repeated: bool) -> Iterable[Any]:
+    if isinstance(held, Mapping):
+        return held.values()
+    return list(held) if is_repeated else [held]

@@ -5,10 +5,12 @@ that they wrongly rule out is never tried.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ctxcert.facts import number_of, text_of
 from ctxcert.messages import measured
+from ctxcert.traits import traits_of
 from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.fact_pb2 import FACT_SOURCE_MEASURED
 from ctxcert.v1.hardware_pb2 import ModelShape
@@ -20,11 +22,18 @@ KV_ELEMENT_BYTES = {
     "fp16": 2.0, "float16": 2.0, "bfloat16": 2.0,
 }
 # fmt: on
-USUAL_ELEMENTS = (2.0, 2.0)
-_SMALLEST_ELEMENTS = (0.5, 0.5)
 
-# llama.cpp's options that keep the cache or some tensors in host memory, as flags or as variables.
-_KEPT_ON_HOST = re.compile(r"kv.offload|cpu.moe|override.tensor|-(nkvo|n?cmoe|ot)\b", re.IGNORECASE)
+
+class ElementBytes(NamedTuple):
+    """The size of one number in the KV cache."""
+
+    key: float
+    value: float
+
+
+USUAL_ELEMENTS = ElementBytes(key=2.0, value=2.0)
+_SMALLEST_ELEMENTS = ElementBytes(key=0.5, value=0.5)
+
 # A low figure for the runtime's context and compute buffers, on each device.
 _OVERHEAD_BYTES = {"gpu": 256 * 2**20, "cpu": 64 * 2**20}
 
@@ -57,101 +66,123 @@ class DecodeBound:
         return self.bytes_per_token / self.bandwidth_gb_s / 1e6
 
 
-def kv_element_bytes(precision: str | None) -> tuple[float, float] | None:
-    """The size of a number in the keys and in the values, from a fact such as `f16` or `q8_0/q4_0`."""
+def kv_element_bytes(precision: str | None) -> ElementBytes | None:
+    """Return the sizes that a fact such as `f16` or `q8_0/q4_0` names, or None if it names none that is known."""
     words = [word for word in re.findall(r"\w+", (precision or "").lower()) if word not in ("k", "v")]
-    if not 1 <= len(words) <= 2 or any(word not in KV_ELEMENT_BYTES for word in words):
+    if len(words) not in (1, 2) or any(word not in KV_ELEMENT_BYTES for word in words):
         return None
-    return KV_ELEMENT_BYTES[words[0]], KV_ELEMENT_BYTES[words[-1]]
+    return ElementBytes(key=KV_ELEMENT_BYTES[words[0]], value=KV_ELEMENT_BYTES[words[-1]])
 
 
 def kv_bytes(shape: ModelShape, tokens: int, elements: tuple[float, float] = USUAL_ELEMENTS) -> float | None:
-    """The KV cache and recurrent state of one sequence of this length."""
+    """Return the size of the KV cache and recurrent state of one sequence of this length."""
     if not shape.cache_layers and not shape.state_bytes:
         return None
-    return shape.state_bytes + sum(
-        layers.count
-        * min(tokens, layers.window_tokens or tokens)
-        * (layers.key_elements * elements[0] + layers.value_elements * elements[1])
-        for layers in shape.cache_layers
-    )
+    key_bytes, value_bytes = elements
+    cache = 0.0
+    for layers in shape.cache_layers:
+        kept_tokens = min(tokens, layers.window_tokens or tokens)
+        bytes_per_token = layers.key_elements * key_bytes + layers.value_elements * value_bytes
+        cache += layers.count * kept_tokens * bytes_per_token
+    return shape.state_bytes + cache
 
 
 def weights_bytes(cell: Cell) -> float | None:
+    """Return the size of the weights, by the backend's word or else by the model's files."""
     return measured(cell.capacity, "weights_bytes") or measured(cell.shape, "weights_bytes") or None
 
 
+def device_count(cell: Cell) -> int:
+    return int(number_of(cell.facts, "accelerator_count") or 1)
+
+
 def memory_need(cell: Cell, tier_tokens: int) -> MemoryNeed | None:
-    """None when the figures allow no answer either way."""
-    kind = text_of(cell.facts, "device_kind")
-    weights, available = weights_bytes(cell), _available_bytes(cell)
-    if kind == "appliance" or not weights or not available:
+    """Return the memory that a tier needs and the cell has, or None when the figures allow no answer either way."""
+    weights = weights_bytes(cell)
+    available = _available_bytes(cell)
+    if text_of(cell.facts, "device_kind") == "appliance" or not weights or not available:
         return None
-    overhead = measured(cell.capacity, "overhead_bytes")
-    if overhead is None:
-        overhead = _OVERHEAD_BYTES.get(kind or "", 0) * _count(cell)
-    if per_token := measured(cell.capacity, "kv_bytes_per_token"):
-        resolved = bool(measured(cell.capacity, "weights_bytes"))
-        return MemoryNeed(weights, per_token * tier_tokens, overhead, available, resolved)
+    need = MemoryNeed(
+        weights_bytes=weights,
+        kv_bytes=0,
+        overhead_bytes=_overhead_bytes(cell),
+        available_bytes=available,
+        resolved=False,
+    )
+    if bytes_per_token := measured(cell.capacity, "kv_bytes_per_token"):
+        backend_gave_weights = bool(measured(cell.capacity, "weights_bytes"))
+        return replace(need, kv_bytes=bytes_per_token * tier_tokens, resolved=backend_gave_weights)
+
     elements = kv_element_bytes(text_of(cell.facts, "kv_precision"))
     cache = kv_bytes(cell.shape, tier_tokens, elements or USUAL_ELEMENTS)
-    need = MemoryNeed(weights, cache or 0, overhead, available, resolved=False)
+    need = replace(need, kv_bytes=cache or 0)
     if weights > available:
         return need
+    if cache is None:
+        return None
     # A guess at the cache's layout or precision may show room, but may not rule a tier out.
     is_guess = not (cell.shape.known_architecture and elements)
-    return None if cache is None or (is_guess and not need.fits) else need
+    if is_guess and not need.fits:
+        return None
+    return need
 
 
 def decode_bound(cell: Cell, tier_tokens: int) -> DecodeBound | None:
-    """The time to stream, once, the weights and the cache that a token needs at the end of the tier."""
+    """Return the time to stream, once, the weights and the cache that a token needs at the end of the tier."""
     shape = cell.shape
-    weights, bandwidth = measured(shape, "weights_bytes") or weights_bytes(cell), _bandwidth_gb_s(cell)
+    weights = measured(shape, "weights_bytes") or weights_bytes(cell)
+    bandwidth = _bandwidth_gb_s(cell)
     if text_of(cell.facts, "device_kind") == "appliance" or not weights or not bandwidth:
         return None
     streamed = weights - shape.unread_bytes
     if shape.HasField("expert_share"):
-        streamed -= (measured(shape, "expert_bytes") or streamed) * (1 - shape.expert_share)
+        experts = measured(shape, "expert_bytes") or streamed
+        streamed -= experts * (1 - shape.expert_share)
+    if streamed <= 0:
+        return None
     elements = kv_element_bytes(text_of(cell.facts, "kv_precision")) or _SMALLEST_ELEMENTS
-    cache = kv_bytes(shape, tier_tokens, elements)
+    cache = kv_bytes(shape, tier_tokens, elements) or 0
     binding = (
         cell.facts["memory_bandwidth_gb_s"].source != FACT_SOURCE_MEASURED
         and shape.known_architecture
         and shape.HasField("unread_bytes")  # set only when the tensors themselves were counted
         and text_of(cell.facts, "speculative") == "off"
     )
-    return DecodeBound(streamed + (cache or 0), bandwidth, binding) if streamed > 0 else None
+    return DecodeBound(bytes_per_token=streamed + cache, bandwidth_gb_s=bandwidth, binding=binding)
 
 
-def _count(cell: Cell) -> int:
-    return int(number_of(cell.facts, "accelerator_count") or 1)
+def _overhead_bytes(cell: Cell) -> float:
+    reported = measured(cell.capacity, "overhead_bytes")
+    if reported is not None:
+        return reported
+    device_kind = text_of(cell.facts, "device_kind") or ""
+    return _OVERHEAD_BYTES.get(device_kind, 0) * device_count(cell)
 
 
 def _per_device(cell: Cell, name: str) -> list[float]:
-    """Unequal devices each count for themselves, unless the cell's figure is not theirs but declared."""
-    figure = number_of(cell.facts, name)
-    if not figure:
+    """Return a fact's value for each device. Unequal devices each give their own, unless the cell's was declared."""
+    of_cell = number_of(cell.facts, name)
+    if not of_cell:
         return []
-    own = [number_of(device.facts, name) or figure for device in cell.devices]
-    return own if len(own) == _count(cell) and min(own) == figure else [figure] * _count(cell)
+    of_devices = [number_of(device.facts, name) or of_cell for device in cell.devices]
+    if len(of_devices) == device_count(cell) and min(of_devices) == of_cell:
+        return of_devices
+    return [of_cell] * device_count(cell)
 
 
 def _available_bytes(cell: Cell) -> float | None:
-    partly_on_host = text_of(cell.facts, "offload") in ("partial", "none") or _KEPT_ON_HOST.search(
-        text_of(cell.facts, "backend_settings") or ""
-    )
-    if text_of(cell.facts, "device_kind") == "gpu" and partly_on_host:
+    """Return the memory that the model must fit in. That is unknown for a GPU cell that also uses host memory."""
+    uses_host_memory = text_of(cell.facts, "offload") in ("partial", "none") or traits_of(cell).part_on_host
+    if text_of(cell.facts, "device_kind") == "gpu" and uses_host_memory:
         return None
     return measured(cell.capacity, "usable_bytes") or sum(_per_device(cell, "memory_bytes")) or None
 
 
 def _bandwidth_gb_s(cell: Cell) -> float | None:
-    """Layers on several devices take turns, and add no bandwidth. Split tensors are read side by side."""
+    """Return the cell's bandwidth. Layers on several devices take turns, but split tensors are read side by side."""
     rates = _per_device(cell, "memory_bandwidth_gb_s")
     if not rates:
         return None
-    backend, settings = text_of(cell.facts, "backend"), text_of(cell.facts, "backend_settings")
-    splits_layers = backend in (None, "ollama") or (
-        backend == "llama-server" and settings is not None and not re.search(r"[= ](row|tensor)\b", settings)
-    )
-    return max(rates) if splits_layers else sum(rates)
+    if len(rates) == 1 or traits_of(cell).splits_layers:
+        return max(rates)
+    return sum(rates)

@@ -8,6 +8,7 @@ from ctxcert.v1.sample_pb2 import Placement, Sample
 from ctxcert_aggregator.judge import device_checks
 from ctxcert_aggregator.judge.physics import decode_bound, kv_element_bytes, memory_need
 from ctxcert_aggregator.judge.record.hardware_class import cell_reading, hardware_class
+from ctxcert_aggregator.judge.record.remarks import remarks
 
 GIB, K = 2**30, 1024
 
@@ -143,9 +144,9 @@ def test_a_result_faster_than_a_rated_bound_is_flagged_but_one_burst_is_not():
     def turns(*times):
         return [Sample(tier_tokens=32 * K, prompt_tokens=32 * K, decode_ms_per_token=ms) for ms in times]
 
-    assert "faster than the bound of 23.9 ms" in device_checks.remarks(cell(), turns(20, 21, 30))[0]
-    assert not device_checks.remarks(cell(), turns(1, 30, 30))
-    assert not device_checks.remarks(measured_cell(), turns(20))
+    assert "faster than the bound of 23.9 ms" in remarks(cell(), turns(20, 21, 30))[0]
+    assert not remarks(cell(), turns(1, 30, 30))
+    assert not remarks(measured_cell(), turns(20))
 
 
 @pytest.mark.parametrize(

@@ -1,98 +1,114 @@
-"""The gates `first_output`, `decode` and `turn`. A turn that misses any one budget is a miss."""
+"""The gates `first_output`, `decode` and `turn`. A turn that misses any one budget is a miss for all three."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ctxcert.messages import label
 from ctxcert.text.units import format_ms
-from ctxcert.v1 import sample_pb2 as pb
-from ctxcert.v1.policy_pb2 import Profile
-from ctxcert.v1.record_pb2 import Percentiles, Verdict
+from ctxcert.v1.record_pb2 import Verdict
 from ctxcert.v1.run_pb2 import Step
-from ctxcert_aggregator.judge.counting import Rule
-from ctxcert_aggregator.judge.evidence import FAIL, INCONCLUSIVE, PASS, Check, Climb, Need
-from ctxcert_aggregator.judge.turns import SHORT_OUTPUT, Scored, limits
+from ctxcert.v1.sample_pb2 import TurnKind
+from ctxcert_aggregator.judge.evidence import FAIL, INCONCLUSIVE, PASS
+from ctxcert_aggregator.judge.percentiles import percentiles_of
+from ctxcert_aggregator.judge.scoring import Figure, Flaw, ScoredTurn, count_hits, count_misses, limits
+from ctxcert_aggregator.judge.tier import Finding, Need, Tier
+from ctxcert_aggregator.judge.turn_kinds import TIMED, Kind
 
-_HISTORY_MISSES_TO_FAIL = 2
-_FIGURES = {"first_output": "first output", "decode": "time per token", "turn": "turn time"}
+_NAMES = {
+    Figure.FIRST_OUTPUT: "first output",
+    Figure.DECODE: "time per token",
+    Figure.TURN: "turn time",
+}
 _ADVICE = {
-    "first_output": "try a smaller model, a larger prefill batch or a looser profile",
-    "decode": "try a smaller model or quantization, or a looser profile",
-    "turn": "try fewer output tokens, a smaller model or a looser profile",
+    Figure.FIRST_OUTPUT: "try a smaller model, a larger prefill batch or a looser profile",
+    Figure.DECODE: "try a smaller model or quantization, or a looser profile",
+    Figure.TURN: "try fewer output tokens, a smaller model or a looser profile",
 }
 
 
-def tally(turns: Sequence[Scored]) -> tuple[int, int]:
-    return sum(turn.hit for turn in turns), sum(bool(turn.missed) for turn in turns)
+class _Count(NamedTuple):
+    verdict: Verdict.ValueType
+    lacking: int  # turns or conversations that would pass, if none of them misses
+    progress: int  # rises with every one that counts
 
 
-def percentiles(values: Sequence[float], lower_bounds: int = 0) -> Percentiles:
-    if not values:
-        return Percentiles()
-    ordered = sorted(values)
-    p50, p90, p95 = (ordered[math.ceil(rank * len(ordered) / 100) - 1] for rank in (50, 90, 95))
-    return Percentiles(p50=p50, p90=p90, p95=p95, count=len(ordered), lower_bounds=lower_bounds)
+def check(tier: Tier, kind: Kind, figure: Figure) -> Finding | None:
+    """Judge one figure of one kind of turn. Only a figure that was missed fails, and only `turn` asks for more."""
+    turns = tier.scored(kind)
+    count = _count_conversations(tier, kind) if TIMED[kind].is_conversation else _count_turns(tier, kind)
+    name = label(TurnKind, kind)
+    counted = count_hits(turns) + count_misses(turns)
+    if count.verdict == INCONCLUSIVE:
+        if figure != Figure.TURN:
+            return None
+        need = Need(Step(kind=kind, count=count.lacking, evidence_before=count.progress))
+        return Finding(INCONCLUSIVE, f"Too few {name} turns to judge ({counted}).", need, _commonest_exclusion(turns))
+
+    budget = format_ms(limits(tier.profile, kind)[figure])
+    late = [turn for turn in turns if figure in turn.missed]
+    if count.verdict == PASS:
+        p95 = format_ms(percentiles_of(turns, figure).p95)
+        sentence = (
+            f"p95 {name} {_NAMES[figure]} was {p95} against a budget of {budget}; "
+            f"{len(late)} of {counted} turns missed it."
+        )
+        return Finding(PASS, sentence)
+    if not late:
+        return None
+    sentence = (
+        f"{name.capitalize()} {_NAMES[figure]} was {_slowest(late, figure)} against a budget of {budget} "
+        f"in {len(late)} of {counted} turns; {_ADVICE[figure]}."
+    )
+    return Finding(FAIL, sentence)
 
 
-def spread(turns: Sequence[Scored], gate: str) -> Percentiles:
-    """Over hits and misses. Other turns would flatter the figure: they were short, or not truly cold."""
-    counted = [turn for turn in turns if (turn.hit or turn.missed) and turn.figures[gate] is not None]
-    values = [turn.figures[gate] or 0 for turn in counted]
-    return percentiles(values, sum(_is_lower_bound(turn, gate) for turn in counted))
-
-
-def repeated_turns(profile: Profile, kind: pb.TurnKind.ValueType, turns: list[Scored], rule: Rule) -> list[Check]:
-    hits, misses = tally(turns)
+def _count_turns(tier: Tier, kind: Kind) -> _Count:
+    rule = tier.rule(kind)
+    hits = count_hits(tier.scored(kind))
+    misses = count_misses(tier.scored(kind))
     verdict = rule.verdict(hits, misses)
     lacking = rule.lacking(hits, misses) if verdict == INCONCLUSIVE else 0
-    return _checks(profile, kind, turns, verdict, Step(kind=kind, count=lacking, evidence_before=hits + misses))
+    return _Count(verdict, lacking, progress=hits + misses)
 
 
-def history(profile: Profile, turns: list[Scored], conversations: int) -> list[Check]:
-    """It passes on so many whole conversations without a miss. Only their last turns must run to full length."""
-    length, streak, whole = profile.workload.history_turns, 0, 0
+def _count_conversations(tier: Tier, kind: Kind) -> _Count:
+    rule = tier.rule(kind)
+    whole = _whole_conversations(tier.scored(kind), tier.profile.workload.history_turns)
+    misses = count_misses(tier.scored(kind))
+    progress = whole + misses
+    if rule.fails(misses):
+        return _Count(FAIL, lacking=0, progress=progress)
+    if whole >= rule.turns[misses]:
+        return _Count(PASS, lacking=0, progress=progress)
+    return _Count(INCONCLUSIVE, lacking=rule.turns[misses] - whole, progress=progress)
+
+
+def _whole_conversations(turns: Sequence[ScoredTurn], length: int) -> int:
+    """Count the conversations in which every turn was sound. Only the last answer has to run to full length."""
+    whole = 0
+    sound_so_far = 0
     for turn in turns:
         position = turn.sample.history_turn
-        sound = turn.hit or (not turn.missed and turn.flaw == SHORT_OUTPUT and position < length)
-        streak = position if sound and position in (1, streak + 1) else 0
-        whole += streak == length
-    misses = tally(turns)[1]
-    verdict = FAIL if misses >= _HISTORY_MISSES_TO_FAIL else PASS if whole >= conversations else INCONCLUSIVE
-    step = Step(kind=pb.TURN_KIND_HISTORY, count=max(1, conversations - whole), evidence_before=whole + misses)
-    return _checks(profile, pb.TURN_KIND_HISTORY, turns, verdict, step)
+        is_short_early_answer = position < length and turn.only_flaw_is(Flaw.SHORT_OUTPUT)
+        is_sound = turn.hit or is_short_early_answer
+        starts_or_continues = position in (1, sound_so_far + 1)
+        sound_so_far = position if is_sound and starts_or_continues else 0
+        if sound_so_far == length:
+            whole += 1
+    return whole
 
 
-def _checks(
-    profile: Profile, kind: pb.TurnKind.ValueType, turns: list[Scored], verdict: Verdict.ValueType, step: Step
-) -> list[Check]:
-    name, allowed = label(pb.TurnKind, kind), limits(profile, kind)
-    climb = Climb.COLD if kind == pb.TURN_KIND_COLD else Climb.WARM
-    count = sum(tally(turns))
-    if verdict == INCONCLUSIVE:
-        flaws = Counter(turn.flaw for turn in turns if turn.flaw and not turn.missed)
-        why = "".join(f" {times} did not count: {flaw}." for flaw, times in flaws.most_common(1))
-        return [Check("turn", verdict, f"Too few {name} turns to judge ({count}).{why}", climb, Need(step))]
-    checks = []
-    for gate, limit in allowed.items():
-        late = [turn for turn in turns if gate in turn.missed]
-        if verdict == PASS:
-            sentence = (
-                f"p95 {name} {_FIGURES[gate]} was {format_ms(spread(turns, gate).p95)} against a budget of "
-                f"{format_ms(limit)}; {len(late)} of {count} turns missed it."
-            )
-            checks.append(Check(gate, PASS, sentence, climb))
-        elif late:
-            worst = max(late, key=lambda turn: turn.figures[gate] or 0)
-            took = ("over " if _is_lower_bound(worst, gate) else "up to ") + format_ms(worst.figures[gate] or 0)
-            sentence = (
-                f"{name.capitalize()} {_FIGURES[gate]} was {took} against a budget of {format_ms(limit)} "
-                f"in {len(late)} of {count} turns; {_ADVICE[gate]}."
-            )
-            checks.append(Check(gate, FAIL, sentence, climb))
-    return checks
+def _commonest_exclusion(turns: Sequence[ScoredTurn]) -> str:
+    """Return a sentence on why most of the excluded turns did not count, or nothing if none was excluded."""
+    reasons = Counter(turn.excluded_because.words for turn in turns if turn.excluded_because and not turn.missed)
+    if not reasons:
+        return ""
+    [(words, times)] = reasons.most_common(1)
+    return f"{times} did not count: {words}."
 
 
-def _is_lower_bound(turn: Scored, gate: str) -> bool:
-    unseen = gate == "turn" or (gate == "first_output" and not turn.sample.HasField("first_output_ms"))
-    return turn.sample.ending == pb.ENDING_CANCELLED and unseen
+def _slowest(late: Sequence[ScoredTurn], figure: Figure) -> str:
+    worst = max(late, key=lambda turn: turn.figures[figure] or 0)
+    took = format_ms(worst.figures[figure] or 0)
+    return f"over {took}" if worst.is_lower_bound(figure) else f"up to {took}"

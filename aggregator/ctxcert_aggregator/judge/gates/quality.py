@@ -9,180 +9,137 @@ tier passes only if it would with those wrong, and fails only if it would with t
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
-from typing import NamedTuple
 
-from ctxcert.messages import label, measured
-from ctxcert.v1 import sample_pb2 as pb
-from ctxcert.v1.record_pb2 import Quality, Score
 from ctxcert.v1.run_pb2 import Step
 from ctxcert.v1.sample_pb2 import Sample
-from ctxcert_aggregator.judge.evidence import FAIL, INCONCLUSIVE, PASS, Check, Evidence, Need
-from ctxcert_aggregator.judge.turns import completed
+from ctxcert_aggregator.judge.evidence import FAIL, INCONCLUSIVE, PASS
+from ctxcert_aggregator.judge.probes import BANDS, DEPTHS, PROBE_KINDS, ProbeKinds, Probes, score_probes
+from ctxcert_aggregator.judge.tier import Finding, Need, Tier
+from ctxcert_aggregator.judge.turn_kinds import PROBE
+from ctxcert_aggregator.policy.profiles import checks_quality
 
-KINDS = (pb.PROBE_KIND_LOOKUP, pb.PROBE_KIND_TWO_STEP)
-SHORT_PROBES, TIER_PROBES, EXTENDED_PROBES = 48, 24, 96
-_UNDER, _OVER = 0.25, 0.10  # around the limit, where 24 probes do not decide
-_DEPTHS, _BANDS = 12, 6  # a document has one fact at each depth
-
-Kinds = Sequence[pb.ProbeKind.ValueType]
-
-
-class _Probe(NamedTuple):
-    kind: pb.ProbeKind.ValueType
-    depth: float
-    hit: bool
-    unfinished: bool
+SHORT_PROBES = 48
+TIER_PROBES = 24
+EXTENDED_PROBES = 96
+# Between these distances from the limit, 24 probes do not decide.
+_NEAR_UNDER = 0.25
+_NEAR_OVER = 0.10
 
 
-Probes = Sequence[_Probe]
+def check(tier: Tier) -> Finding | None:
+    if not checks_quality(tier.profile):
+        return None
+    return _check_short_context(tier) or _check_tier(tier)
 
 
-class Baseline:
-    """What the model can do at short context, which every tier is held to."""
+def _check_short_context(tier: Tier) -> Finding | None:
+    """Return nothing once the model's own score is known and some kind of probe works."""
+    baseline = tier.baseline
+    samples = tier.evidence.short_context
+    each_needs = SHORT_PROBES // len(PROBE_KINDS)
+    asked = {kind: len(baseline.probes.of_kinds([kind])) for kind in PROBE_KINDS}
+    if too_few := [kind for kind in PROBE_KINDS if asked[kind] < each_needs]:
+        lacking = (each_needs - min(asked.values())) * len(too_few)
+        return _ask_for_more(samples, too_few, lacking, short_context=True)
 
-    def __init__(self, evidence: Evidence) -> None:
-        self._limits = evidence.profile.quality
-        self._samples = evidence.short_context
-        self._probes = _read(self._samples)
-        self.kinds = self._kinds_over(self._limits.floor)
-
-    def _kinds_over(self, least: float) -> Kinds:
-        """A kind that the model cannot do at short context says nothing about depth."""
-        rates = {kind: _at_least(_of(self._probes, [kind])) for kind in KINDS}
-        return [kind for kind, rate in rates.items() if rate >= least and rate > 0]
-
-    @cached_property
-    def score(self) -> float:
-        score = _score(_of(self._probes, self.kinds))
-        return score.hits / score.count
-
-    @property
-    def limit(self) -> float:
-        return max(self._limits.floor, self._limits.keep * self.score)
-
-    @cached_property
-    def unsettled(self) -> Check | None:
-        """None once the model's own score is known and some kind of probe works."""
-        probes, floor = self._probes, self._limits.floor
-        if lacking := [kind for kind in KINDS if len(_of(probes, [kind])) < SHORT_PROBES // len(KINDS)]:
-            fewest = min(len(_of(probes, [kind])) for kind in lacking)
-            return _more(self._samples, lacking, (SHORT_PROBES // len(KINDS) - fewest) * len(lacking), short=True)
+    if baseline.kinds:
         # The score that every tier is held to rests on the full number of probes, even if only one kind works.
-        if self.kinds:
-            short_of = SHORT_PROBES - len(_of(probes, self.kinds))
-            return _more(self._samples, self.kinds, short_of, short=True) if short_of > 0 else None
-        if (near := self._kinds_over(floor - _UNDER)) and len(_of(probes, near)) < EXTENDED_PROBES:
-            return _more(self._samples, near, short=True)
-        best = max((_of(probes, [kind]) for kind in KINDS), key=_at_most)
-        figures = f"the best had {_hits(best)} of {len(best)} right against a floor of {floor:.2f}"
-        if _unfinished(best) and _at_most(best) >= floor:
-            sentence = f"Of the kinds of probe at short context, {figures}. {_thinking(best)}"
-            return Check("quality", INCONCLUSIVE, sentence)
-        advice = "check the model's conversion and chat template"
-        return Check("quality", FAIL, f"No kind of probe works even at short context: {figures}; {advice}.")
+        lacking = SHORT_PROBES - len(baseline.probes.of_kinds(baseline.kinds))
+        if lacking > 0:
+            return _ask_for_more(samples, baseline.kinds, lacking, short_context=True)
+        return None
+
+    floor = tier.profile.quality.floor
+    nearly_working = baseline.kinds_reaching(floor - _NEAR_UNDER)
+    if nearly_working and len(baseline.probes.of_kinds(nearly_working)) < EXTENDED_PROBES:
+        return _ask_for_more(samples, nearly_working, short_context=True)
+    return _no_kind_works(baseline.probes, floor)
 
 
-def check(evidence: Evidence, tier: int, baseline: Baseline) -> Check:
-    if baseline.unsettled:
-        return baseline.unsettled
-    kinds, samples = baseline.kinds, evidence.at(tier, pb.TURN_KIND_PROBE)
-    probes, limit = _of(_read(samples), kinds), baseline.limit
+def _no_kind_works(probes: Probes, floor: float) -> Finding:
+    by_kind = [probes.of_kinds([kind]) for kind in PROBE_KINDS]
+    best = max(by_kind, key=lambda of_one_kind: of_one_kind.highest_rate)
+    figures = f"the best had {best.hits} of {len(best)} right against a floor of {floor:.2f}"
+    if best.unfinished and best.highest_rate >= floor:
+        return Finding(INCONCLUSIVE, f"Of the kinds of probe at short context, {figures}.", cause=_ran_out(best))
+    advice = "check the model's conversion and chat template"
+    return Finding(FAIL, f"No kind of probe works even at short context: {figures}; {advice}.")
+
+
+def _check_tier(tier: Tier) -> Finding:
+    baseline = tier.baseline
+    samples = tier.samples(PROBE)
+    probes = score_probes(samples).of_kinds(baseline.kinds)
     if len(probes) < TIER_PROBES:
-        return _more(samples, kinds, TIER_PROBES - len(probes))
+        return _ask_for_more(samples, baseline.kinds, TIER_PROBES - len(probes))
     blind = _blind_stretch(probes)
-    if len(probes) < EXTENDED_PROBES and _at_least(probes) >= limit - _UNDER:
-        near = min(_at_least(probes[:TIER_PROBES]), _at_least(probes)) <= limit + _OVER and _at_least(probes) < 1
-        if near or blind:
-            return _more(samples, kinds)
+    if _is_undecided(probes, baseline.limit, has_blind_stretch=blind is not None):
+        return _ask_for_more(samples, baseline.kinds)
+
     figures = (
-        f"{_hits(probes)} of {len(probes)} probes were answered rightly ({_at_least(probes):.2f}) against a limit "
-        f"of {limit:.2f}; at short context the model scores {baseline.score:.2f}"
+        f"{probes.hits} of {len(probes)} probes were answered rightly ({probes.lowest_rate:.2f}) against a limit "
+        f"of {baseline.limit:.2f}; at short context the model scores {baseline.score:.2f}"
     )
-    if _at_most(probes) < limit:
-        return Check("quality", FAIL, f"{figures}; try a higher KV precision or a model trained for longer contexts.")
-    if blind and not _unfinished(blind):
-        depths = sorted(probe.depth for probe in blind)
-        where = f"at {depths[0]:.0%}" if depths[0] == depths[-1] else f"from {depths[0]:.0%} to {depths[-1]:.0%}"
+    if probes.highest_rate < baseline.limit:
+        return Finding(FAIL, f"{figures}; try a higher KV precision or a model trained for longer contexts.")
+    if blind and not blind.unfinished:
         advice = "look for input that is being cut, or a sliding window"
-        return Check("quality", FAIL, f"None of {len(blind)} facts {where} of the context was found; {advice}.")
-    if blind or _at_least(probes) < limit:
-        return Check("quality", INCONCLUSIVE, f"{figures}. {_thinking(probes)}")
-    return Check("quality", PASS, f"{figures}.")
+        return Finding(FAIL, f"None of {len(blind)} facts {_place(blind)} of the context was found; {advice}.")
+    if blind or probes.lowest_rate < baseline.limit:
+        return Finding(INCONCLUSIVE, f"{figures}.", cause=_ran_out(probes))
+    return Finding(PASS, f"{figures}.")
 
 
-def report(evidence: Evidence, samples: Sequence[Sample]) -> Quality:
-    baseline, asked = Baseline(evidence), _read(samples)
-    probes = _of(asked, baseline.kinds or KINDS)
-    by_kind = {label(pb.ProbeKind, kind): _score(_of(asked, [kind])) for kind in KINDS}
-    return Quality(
-        total=_score(probes),
-        by_kind={name: score for name, score in by_kind.items() if score.count},
-        by_depth=map(_score, _bands(probes, _BANDS)) if probes else [],
-        limit=baseline.limit if baseline.kinds else None,
-        out_of_output=_unfinished(asked),
-    )
+def _is_undecided(probes: Probes, limit: float, has_blind_stretch: bool) -> bool:
+    """Return whether more probes could still change the verdict."""
+    rate = probes.lowest_rate
+    if len(probes) >= EXTENDED_PROBES or rate < limit - _NEAR_UNDER:
+        return False
+    if has_blind_stretch:
+        return True
+    # Once the first probes have come near the limit, later luck does not end the test early.
+    lowest = min(rate, probes.first(TIER_PROBES).lowest_rate)
+    return rate < 1 and lowest <= limit + _NEAR_OVER
 
 
-def _more(samples: Sequence[Sample], kinds: Kinds, at_least: int = 1, short: bool = False) -> Check:
-    have = len(_read(samples))
+def _blind_stretch(probes: Probes) -> Probes | None:
+    """Return the probes of a stretch of the context in which no fact was found, if there is one.
+
+    A cut takes the first lines, so the first depth always counts as a stretch. The other single depths count once
+    they have enough probes.
+    """
+    depths = probes.by_depth(DEPTHS)
+    if len(probes) < EXTENDED_PROBES:
+        depths = depths[:1]
+    blind = [stretch for stretch in probes.by_depth(BANDS) + depths if stretch and not stretch.hits]
+    return min(blind, key=lambda stretch: stretch.unfinished, default=None)
+
+
+def _place(probes: Probes) -> str:
+    first = min(probe.depth for probe in probes.scored)
+    last = max(probe.depth for probe in probes.scored)
+    if first == last:
+        return f"at {first:.0%}"
+    return f"from {first:.0%} to {last:.0%}"
+
+
+def _ran_out(probes: Probes) -> str:
+    return f"{probes.unfinished} ran out of output while thinking; raise output_tokens."
+
+
+def _ask_for_more(
+    samples: Sequence[Sample], kinds: ProbeKinds, at_least: int = 1, short_context: bool = False
+) -> Finding:
+    """Ask for probes of these kinds on new documents, as many as it takes to get `at_least` of them."""
+    scored = len(score_probes(samples))
+    documents_used = [sample.probe.document for sample in samples if sample.kind == PROBE]
     step = Step(
-        kind=pb.TURN_KIND_PROBE,
-        count=_DEPTHS * len(kinds),
+        kind=PROBE,
+        count=DEPTHS * len(kinds),
         probe_kinds=kinds,
-        document=max((turn.probe.document + 1 for turn in samples if turn.kind == pb.TURN_KIND_PROBE), default=0),
-        evidence_before=have,
+        document=max(documents_used, default=-1) + 1,
+        evidence_before=scored,
     )
-    sentence = f"Too few probes {'at short context ' * short}to judge ({have})."
-    return Check("quality", INCONCLUSIVE, sentence, need=Need(step, short, math.ceil(at_least / step.count)))
-
-
-def _blind_stretch(probes: Probes) -> Probes:
-    """Probes of a stretch without a hit. A cut takes the first lines, so those are a stretch from the start."""
-    single = _bands(probes, _DEPTHS)
-    stretches = [*_bands(probes, _BANDS), *(single if len(probes) >= EXTENDED_PROBES else single[:1])]
-    return min((stretch for stretch in stretches if stretch and not _hits(stretch)), key=_unfinished, default=[])
-
-
-def _bands(probes: Probes, count: int) -> list[Probes]:
-    bands: list[list[_Probe]] = [[] for _ in range(count)]
-    for probe in probes:
-        bands[min(int(probe.depth * count), count - 1)].append(probe)
-    return list(bands)
-
-
-def _thinking(probes: Probes) -> str:
-    return f"{_unfinished(probes)} ran out of output while thinking; raise output_tokens."
-
-
-def _read(samples: Sequence[Sample]) -> Probes:
-    asked = ((turn, turn.probe) for turn in samples if turn.kind == pb.TURN_KIND_PROBE and completed(turn))
-    return [
-        _Probe(probe.kind, probe.depth, measured(probe, "answered") == probe.expected, turn.ended_while_thinking)
-        for turn, probe in asked
-        if probe.kind in KINDS
-    ]
-
-
-def _of(probes: Probes, kinds: Kinds) -> Probes:
-    return [probe for probe in probes if probe.kind in kinds]
-
-
-def _hits(probes: Probes) -> int:
-    return sum(probe.hit for probe in probes)
-
-
-def _unfinished(probes: Probes) -> int:
-    return sum(probe.unfinished for probe in probes)
-
-
-def _at_least(probes: Probes) -> float:
-    return _hits(probes) / len(probes) if probes else 0
-
-
-def _at_most(probes: Probes) -> float:
-    return (_hits(probes) + _unfinished(probes)) / len(probes) if probes else 0
-
-
-def _score(probes: Probes) -> Score:
-    return Score(hits=_hits(probes), count=len(probes) - _unfinished(probes))
+    need = Need(step, short_context=short_context, documents=math.ceil(at_least / step.count))
+    what = "probes at short context" if short_context else "probes"
+    return Finding(INCONCLUSIVE, f"Too few {what} to judge ({scored}).", need)

@@ -10,7 +10,7 @@ _CAPACITY_RATIO = 4
 
 
 def hardware_class(cell: Cell) -> str | None:
-    """One of seven classes, by one device of the cell; None for hardware that is in none of them."""
+    """Return the class of the cell's devices, or None for hardware that is in none of the seven."""
     kind = text_of(cell.facts, "device_kind")
     memory_type = (text_of(cell.facts, "memory_type") or "").upper()
     if kind == "appliance":
@@ -38,7 +38,7 @@ def hardware_class(cell: Cell) -> str | None:
 
 
 def cell_reading(fits_context: int, served_context: int) -> str | None:
-    """A capacity cell fits far more than it serves. With either figure at 0 there is no reading."""
+    """Return whether the cell fits far more than it serves, as a label. With either figure at 0 there is none."""
     if not fits_context or not served_context:
         return None
     return "capacity cell" if fits_context >= _CAPACITY_RATIO * served_context else "interactive cell"

@@ -6,12 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ctxcert.messages import measured
-from ctxcert.v1 import sample_pb2 as pb
-from ctxcert.v1.record_pb2 import Growth, Percentiles, Reuse, TierResult
-from ctxcert_aggregator.judge.evidence import Evidence, disturbance
-from ctxcert_aggregator.judge.turns import cold_prefill_ms, completed, stable_reused
+from ctxcert.v1.record_pb2 import Growth, Percentiles, Reuse, Score, TierResult
+from ctxcert.v1.sample_pb2 import Sample
+from ctxcert_aggregator.judge.ladder import Ladder
+from ctxcert_aggregator.judge.turn_kinds import TURN_KINDS
+from ctxcert_aggregator.judge.turns import cold_prefill_ms, stable_reused, undisturbed
 
-_KINDS = (pb.TURN_KIND_COLD, pb.TURN_KIND_WARM, pb.TURN_KIND_HISTORY, pb.TURN_KIND_NEW_SESSION)
+_REUSE_KINDS = [kind for kind, spec in TURN_KINDS.items() if spec.reused_share is not None]
+# The fields of Sample whose medians go into the fields of Reuse with the same names.
 _FIGURES = [
     "stable_tokens",
     "suffix_tokens",
@@ -27,46 +29,70 @@ _FIGURES = [
 
 
 def growth(tiers: Sequence[TierResult]) -> Iterator[Growth]:
+    """Yield the ratios between each two neighbouring tiers that have a figure in common."""
     for low, high in itertools.pairwise(tiers):
         ratios = {
-            "cold_first_output": _ratio(low.cold.first_output_ms, high.cold.first_output_ms),
-            "cold_turn": _ratio(low.cold.turn_ms, high.cold.turn_ms),
-            "warm_first_output": _ratio(low.warm.first_output_ms, high.warm.first_output_ms),
-            "warm_decode": _ratio(low.warm.decode_ms_per_token, high.warm.decode_ms_per_token),
-            "warm_turn": _ratio(low.warm.turn_ms, high.warm.turn_ms),
+            "cold_first_output": _time_ratio(low.cold.first_output_ms, high.cold.first_output_ms),
+            "cold_turn": _time_ratio(low.cold.turn_ms, high.cold.turn_ms),
+            "warm_first_output": _time_ratio(low.warm.first_output_ms, high.warm.first_output_ms),
+            "warm_decode": _time_ratio(low.warm.decode_ms_per_token, high.warm.decode_ms_per_token),
+            "warm_turn": _time_ratio(low.warm.turn_ms, high.warm.turn_ms),
+            "quality": _score_ratio(low.quality.total, high.quality.total),
         }
-        before, after = low.quality.total, high.quality.total
-        if before.hits and after.count:
-            ratios["quality"] = (after.hits / after.count) / (before.hits / before.count)
         if any(ratio is not None for ratio in ratios.values()):
             yield Growth(from_tokens=low.tokens, to_tokens=high.tokens, **ratios)
 
 
-def _ratio(low: Percentiles, high: Percentiles) -> float | None:
-    """None where a median may be only a lower bound."""
-    exact = all(side.count > 2 * side.lower_bounds for side in (low, high))
-    return high.p50 / low.p50 if exact and low.p50 else None
+def _time_ratio(low: Percentiles, high: Percentiles) -> float | None:
+    """Return the ratio of the medians, unless one of them may be only a lower bound."""
+    both_exact = all(side.count > 2 * side.lower_bounds for side in (low, high))
+    if not both_exact or not low.p50:
+        return None
+    return high.p50 / low.p50
 
 
-def reuse(evidence: Evidence, tier: int) -> Iterator[Reuse]:
-    cold_rate = cold_prefill_ms(evidence.at(tier))
-    groups = defaultdict(list)
-    for turn in evidence.at(tier, *_KINDS):
-        if completed(turn) and not disturbance(turn):
+def _score_ratio(low: Score, high: Score) -> float | None:
+    if not low.hits or not high.count:
+        return None
+    return (high.hits / high.count) / (low.hits / low.count)
+
+
+def reuse(ladder: Ladder) -> Iterator[Reuse]:
+    """Yield a row for each tier, kind of turn, caller and position in a conversation."""
+    for rung in ladder.rungs:
+        cold_rate = cold_prefill_ms(rung.tier.samples())
+        groups = defaultdict(list)
+        for turn in undisturbed(rung.tier.samples(*_REUSE_KINDS)):
             groups[turn.kind, turn.caller, turn.history_turn].append(turn)
-    for (kind, caller, position), turns in sorted(groups.items()):
-        row = Reuse(tier_tokens=tier, kind=kind, caller=caller, history_turn=position, count=len(turns))
-        for name in _FIGURES:
-            if values := [value for turn in turns if (value := measured(turn, name)) is not None]:
-                setattr(row, name, statistics.median(values))
-        if found := [reused for turn in turns if (reused := stable_reused(turn, cold_rate)) is not None]:
-            row.stable_reused = 2 * sum(found) > len(found)
-            row.inferred_from_timing = not row.HasField("reused_tokens")
-        if position and row.HasField("prefilled_tokens"):
-            row.recomputed_history_tokens = statistics.median(map(_recomputed_history, turns))
-        yield row
+        for key in sorted(groups):
+            yield _reuse_row(groups[key], cold_rate)
 
 
-def _recomputed_history(turn: pb.Sample) -> int:
-    """What was computed of the suffix beyond its new text. A few of these tokens are the template's."""
-    return max(0, min(turn.prefilled_tokens, turn.suffix_tokens) - turn.new_tokens) if turn.history_turn > 1 else 0
+def _reuse_row(turns: Sequence[Sample], cold_rate: float | None) -> Reuse:
+    first = turns[0]
+    row = Reuse(
+        tier_tokens=first.tier_tokens,
+        kind=first.kind,
+        caller=first.caller,
+        history_turn=first.history_turn,
+        count=len(turns),
+    )
+    for name in _FIGURES:
+        readings = [measured(turn, name) for turn in turns]
+        if values := [value for value in readings if value is not None]:
+            setattr(row, name, statistics.median(values))
+    reused = [stable_reused(turn, cold_rate) for turn in turns]
+    if True in reused or False in reused:
+        row.stable_reused = reused.count(True) > reused.count(False)
+        row.inferred_from_timing = not row.HasField("reused_tokens")
+    if row.history_turn and row.HasField("prefilled_tokens"):
+        row.recomputed_history_tokens = statistics.median(_recomputed_history(turn) for turn in turns)
+    return row
+
+
+def _recomputed_history(turn: Sample) -> int:
+    """Return what was computed of the suffix beyond its new text. A few of these tokens are the template's."""
+    if turn.history_turn <= 1:
+        return 0
+    computed_suffix = min(turn.prefilled_tokens, turn.suffix_tokens)
+    return max(0, computed_suffix - turn.new_tokens)

@@ -1,0 +1,83 @@
+"""The gate `clamp`: the backend's window holds the tier, and no input or output is lost."""
+
+from collections.abc import Sequence
+
+from ctxcert.facts import number_of
+from ctxcert.messages import measured
+from ctxcert.text.units import format_tokens
+from ctxcert.tiers import RESERVE_TOKENS, thought, tolerance_tokens
+from ctxcert.traits import traits_of
+from ctxcert.v1.sample_pb2 import ENDING_LENGTH, ERROR_KIND_OVERFLOW, Sample
+from ctxcert_aggregator.judge.evidence import FAIL, INCONCLUSIVE, PASS
+from ctxcert_aggregator.judge.tier import Finding, Tier
+from ctxcert_aggregator.judge.turns import FULL_OUTPUT, completed, fills
+
+
+def check(tier: Tier) -> Finding:
+    samples = tier.samples()
+    causes = [cause for cause in (_narrow_window(tier), _first_loss(samples)) if cause]
+    if causes:
+        sentence = ", and ".join(causes)
+        return Finding(FAIL, f"{sentence[0].upper()}{sentence[1:]}; {_advice(tier)}.")
+    for sample in samples:
+        if completed(sample) and fills(sample):
+            figures = f"{sample.prompt_tokens} prompt and {sample.output_cap_tokens} output tokens"
+            return Finding(PASS, f"The backend took {figures}, and dropped none.")
+    if any(sample.tokens_estimated for sample in samples):
+        sentence = "The backend counts no tokens, so nothing shows that the tier was filled; make it report usage."
+        return Finding(INCONCLUSIVE, sentence)
+    return Finding(INCONCLUSIVE, "No turn filled the tier by the backend's count.")
+
+
+def _advice(tier: Tier) -> str:
+    trained = number_of(tier.cell.facts, "trained_tokens")
+    if trained and trained < tier.tokens:
+        return f"the model was trained for {format_tokens(int(trained))}"
+    return traits_of(tier.cell).how_to_widen or "raise the server's context length"
+
+
+def _narrow_window(tier: Tier) -> str | None:
+    """Say so if the cell's window, or that of any turn, is too small for the tier."""
+    windows = [sample.window_tokens for sample in tier.samples() if sample.HasField("window_tokens")]
+    if configured := number_of(tier.cell.facts, "window_tokens"):
+        windows.append(int(configured))
+    if not windows or min(windows) >= tier.tokens - RESERVE_TOKENS:
+        return None
+    slots = number_of(tier.cell.facts, "slots") or 1
+    whose = f"each of the {slots:.0f} slots has" if slots > 1 else "the backend gives"
+    return f"the tier needs a window of {tier.tokens} tokens but {whose} {min(windows)}"
+
+
+def _first_loss(samples: Sequence[Sample]) -> str | None:
+    for sample in samples:
+        if loss := _loss(sample):
+            return loss
+    return None
+
+
+def _loss(sample: Sample) -> str | None:
+    """Say what a turn lost of its input or its output, if anything."""
+    prompt = measured(sample, "prompt_tokens")
+    overshot = (prompt or 0) + sample.output_cap_tokens > sample.tier_tokens
+    if sample.tokens_estimated or overshot:
+        return None  # the prompt's size is our fault, and says nothing of the window
+    if sample.error.kind == ERROR_KIND_OVERFLOW:
+        return f"the input overflowed: {sample.error.message}"
+    if not completed(sample) or prompt is None:
+        return None
+
+    sent = measured(sample, "sent_tokens")
+    if sent is not None and prompt < sent - _allowed_shortfall(sample):
+        return f"{sent - prompt:.0f} of {sent:.0f} prompt tokens were dropped without an error"
+    output = measured(sample, "completion_tokens")
+    if sample.ending == ENDING_LENGTH and output is not None and output < FULL_OUTPUT * sample.output_cap_tokens:
+        return f"the output was cut at {output:.0f} of {sample.output_cap_tokens} tokens"
+    return None
+
+
+def _allowed_shortfall(sample: Sample) -> int:
+    """Return by how many tokens the backend's count may fall short of ours. Templates may drop past reasoning."""
+    allowed = tolerance_tokens(sample.tier_tokens)
+    if sample.history_turn and thought(sample):
+        allowed += (sample.history_turn - 1) * sample.output_cap_tokens
+    return allowed

@@ -1,0 +1,68 @@
+"""The gate `fallback`: all of the model is on the cell's device."""
+
+from collections.abc import Sequence
+
+from ctxcert.facts import text_of
+from ctxcert.messages import measured
+from ctxcert.v1.cell_pb2 import Cell
+from ctxcert.v1.sample_pb2 import Sample
+from ctxcert_aggregator.judge import device_checks
+from ctxcert_aggregator.judge.evidence import FAIL, PASS
+from ctxcert_aggregator.judge.tier import Finding, Tier
+from ctxcert_aggregator.judge.turns import completed
+
+_ADVICE = "check the backend's build, its GPU layer setting and the free device memory"
+
+
+def check(tier: Tier) -> Finding | None:
+    """Return nothing when nothing shows where the model is. The record is then provisional."""
+    served = [sample for sample in tier.samples() if completed(sample)]
+    shares = _accelerator_shares(served)
+    device_kind = text_of(tier.cell.facts, "device_kind")
+    if device_kind == "cpu":
+        return _on_cpu(shares)
+    if device_kind == "appliance":
+        return Finding(PASS, "The cell's device is the appliance.")
+
+    shortfalls = [share for share in shares if share < 1]
+    if not device_kind:
+        # No device is named, so a model that is wholly on the CPU has not fallen back from anything.
+        shortfalls = [share for share in shortfalls if share > 0]
+    if shortfalls:
+        return Finding(FAIL, f"Only {min(shortfalls):.0%} of the model is on the accelerator; {_ADVICE}.")
+    if device_kind is None:
+        return None
+    return _on_gpu(tier.cell, served, backend_vouches=bool(shares))
+
+
+def _accelerator_shares(samples: Sequence[Sample]) -> list[float]:
+    shares = [measured(sample.placement, "accelerator_share") for sample in samples]
+    return [share for share in shares if share is not None]
+
+
+def _on_cpu(shares: Sequence[float]) -> Finding:
+    if not any(shares):
+        return Finding(PASS, "The cell's device is the CPU.")
+    sentence = (
+        f"The backend claims {max(shares):.0%} of the model on an accelerator, but the cell's device is the CPU; "
+        "restart the backend and look in its log for the device it chose."
+    )
+    return Finding(FAIL, sentence)
+
+
+def _on_gpu(cell: Cell, served: Sequence[Sample], backend_vouches: bool) -> Finding | None:
+    """Judge by the best witness there is: the driver, then the backend, then the operator."""
+    offload = text_of(cell.facts, "offload")
+    if offload in ("none", "partial"):
+        part = "None" if offload == "none" else "Only part"
+        return Finding(FAIL, f"{part} of the model is on the accelerator, and all must be; {_ADVICE}.")
+    for sample in served:
+        if sentence := device_checks.driver_fallback(cell, sample):
+            return Finding(FAIL, sentence)
+    if served and all(device_checks.driver_confirms(cell, sample) for sample in served):
+        return Finding(PASS, "The driver shows the weights and the KV cache on the accelerator.")
+    if backend_vouches:
+        return Finding(PASS, "The backend says that all of the model is on the accelerator.")
+    if offload == "full":
+        return Finding(PASS, "The operator says that all of the model is on the accelerator.")
+    return None

@@ -1,0 +1,33 @@
+"""The gate `fit`: the weights and the tier's KV cache fit in memory."""
+
+from ctxcert.text.units import format_bytes
+from ctxcert.v1.sample_pb2 import ERROR_KIND_OUT_OF_MEMORY
+from ctxcert_aggregator.judge import physics
+from ctxcert_aggregator.judge.evidence import FAIL, INCONCLUSIVE, PASS
+from ctxcert_aggregator.judge.tier import Finding, Tier
+from ctxcert_aggregator.judge.turns import completed, fills
+
+_ADVICE = "try a smaller quantization or KV precision"
+
+
+def check(tier: Tier) -> Finding:
+    samples = tier.samples()
+    for sample in samples:
+        if sample.error.kind == ERROR_KIND_OUT_OF_MEMORY:
+            return Finding(FAIL, f"Memory ran out: {sample.error.message}; {_ADVICE}.")
+    if need := physics.memory_need(tier.cell, tier.tokens):
+        return _by_arithmetic(need)
+    if any(completed(sample) and fills(sample) for sample in samples):
+        return Finding(PASS, "The backend served a turn of this size.")
+    return Finding(INCONCLUSIVE, "The memory needed is unknown, and no turn of this size was served.")
+
+
+def _by_arithmetic(need: physics.MemoryNeed) -> Finding:
+    source = "the backend" if need.resolved else "estimate"
+    figures = (
+        f"Weights, KV cache and overhead take {format_bytes(need.required_bytes)} of the "
+        f"{format_bytes(need.available_bytes)} available, by {source}"
+    )
+    if need.fits:
+        return Finding(PASS, f"{figures}.")
+    return Finding(FAIL, f"{figures}; {_ADVICE}.")

@@ -1,0 +1,97 @@
+"""The table of gates. No column has a default, so a new gate has to answer them all."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from ctxcert_aggregator.judge.evidence import Climb
+from ctxcert_aggregator.judge.gates import clamp, decode_bound, fallback, fit, latency, quality, stability, warm_state
+from ctxcert_aggregator.judge.scoring import Figure
+from ctxcert_aggregator.judge.tier import Finding, Tier
+from ctxcert_aggregator.judge.turn_kinds import COLD, HISTORY, TIMED, WARM, Kind
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gate:
+    name: str  # as records give it
+    check: Callable[[Tier], Finding | None]  # None when it does not apply, or has nothing to say
+    stops: Climb
+    # Restarting the backend may fix it without changing the cell, so a fleet tries again if the first tier fails it.
+    retried: bool
+    # No budget has a part in it, so a failure also ends the cell's records under other profiles.
+    disproves_other_profiles: bool
+
+
+def _latency_gates(kind: Kind) -> list[Gate]:
+    """Return a timed kind's rows: `first_output`, `decode` and `turn`."""
+    return [
+        Gate(
+            name=figure.value,
+            check=partial(latency.check, kind=kind, figure=figure),
+            stops=TIMED[kind].climb,
+            retried=False,
+            disproves_other_profiles=False,
+        )
+        for figure in Figure
+    ]
+
+
+# In the order in which their evidence is gathered: cheap and decisive first. A name may stand in several rows, and
+# then fails when any of them does.
+GATES = (
+    Gate(
+        name="fit",
+        check=fit.check,
+        stops=Climb.BOTH,
+        retried=False,
+        disproves_other_profiles=True,
+    ),
+    Gate(
+        name="decode_bound", check=decode_bound.check, stops=Climb.BOTH, retried=False, disproves_other_profiles=False
+    ),
+    Gate(
+        name="fallback",
+        check=fallback.check,
+        stops=Climb.BOTH,
+        retried=True,
+        disproves_other_profiles=True,
+    ),
+    Gate(
+        name="clamp",
+        check=clamp.check,
+        stops=Climb.BOTH,
+        retried=False,
+        disproves_other_profiles=True,
+    ),
+    Gate(
+        name="stability",
+        check=stability.check,
+        stops=Climb.BOTH,
+        retried=True,
+        disproves_other_profiles=True,
+    ),
+    *_latency_gates(COLD),
+    *_latency_gates(WARM),
+    Gate(
+        name="warm_state",
+        check=warm_state.reuse,
+        stops=Climb.WARM,
+        retried=False,
+        disproves_other_profiles=False,
+    ),
+    *_latency_gates(HISTORY),
+    Gate(
+        name="quality",
+        check=quality.check,
+        stops=Climb.BOTH,
+        retried=False,
+        disproves_other_profiles=False,
+    ),
+    Gate(
+        name="warm_state",
+        check=warm_state.edit,
+        stops=Climb.WARM,
+        retried=False,
+        disproves_other_profiles=False,
+    ),
+)

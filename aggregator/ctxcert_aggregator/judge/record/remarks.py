@@ -1,0 +1,107 @@
+"""A record's remarks: what an operator should know, though it passes or fails nothing."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ctxcert.facts import number_of, text_of
+from ctxcert.text.units import format_ms, format_tokens
+from ctxcert.v1.cell_pb2 import Cell
+from ctxcert.v1.fact_pb2 import FACT_SOURCE_MEASURED
+from ctxcert.v1.hardware_pb2 import THROTTLE_POWER_CAP, THROTTLE_THERMAL
+from ctxcert.v1.sample_pb2 import CALLER_ONE_SHOT, Sample
+from ctxcert_aggregator.judge.physics import decode_bound
+
+_THROTTLE_CAUSES = {THROTTLE_THERMAL: "heat", THROTTLE_POWER_CAP: "its power limit"}
+
+
+class _Link(NamedTuple):
+    generation: int
+    width: int
+
+
+class _Pace(NamedTuple):
+    """A turn's time per token, beside the least that the bandwidth allows."""
+
+    share_of_bound: float
+    took_ms: float
+    bound_ms: float
+
+
+def remarks(cell: Cell, samples: Sequence[Sample]) -> list[str]:
+    """Return the remarks, one sentence each."""
+    return [
+        *_slow_links(cell, samples),
+        *_throttling(samples),
+        *_faster_than_bound(cell, samples),
+        *_one_shot_failure(samples),
+    ]
+
+
+def _slow_links(cell: Cell, samples: Sequence[Sample]) -> Iterator[str]:
+    for device in cell.devices:
+        name = text_of(device.facts, "id")
+        generation = number_of(device.facts, "pcie_generation")
+        width = number_of(device.facts, "pcie_width")
+        best = _best_link(name, samples)
+        if not (best and generation and width):
+            continue
+        if best.generation < generation or best.width < width:
+            yield (
+                f"Under load, device {name} ran at PCIe {best.generation}.0 x{best.width} though it can do PCIe "
+                f"{generation:.1f} x{width:.0f}; check its slot and riser."
+            )
+
+
+def _best_link(device_id: str | None, samples: Sequence[Sample]) -> _Link | None:
+    """Return the best link that a device had in any turn, since a link takes a moment to wake."""
+    links = []
+    for sample in samples:
+        for state in sample.reading.devices:
+            if state.id == device_id and state.pcie_generation and state.pcie_width:
+                links.append(_Link(state.pcie_generation, state.pcie_width))
+    return max(links, default=None)
+
+
+def _throttling(samples: Sequence[Sample]) -> Iterator[str]:
+    watched = [sample for sample in samples if sample.reading.devices]
+    for throttle, cause in _THROTTLE_CAUSES.items():
+        slowed = [sample for sample in watched if any(throttle in state.throttles for state in sample.reading.devices)]
+        if slowed:
+            yield f"A device was slowed by {cause} in {len(slowed)} of {len(watched)} turns."
+
+
+def _faster_than_bound(cell: Cell, samples: Sequence[Sample]) -> Iterator[str]:
+    """Remark on the first tier that decoded faster than a published bandwidth allows."""
+    bandwidth = cell.facts.get("memory_bandwidth_gb_s")
+    if bandwidth is None or bandwidth.source == FACT_SOURCE_MEASURED:
+        return
+    for tier in sorted({sample.tier_tokens for sample in samples}):
+        pace = _median_pace(cell, tier, samples)
+        if pace and pace.share_of_bound < 1:
+            yield (
+                f"At {format_tokens(tier)} a token took {format_ms(pace.took_ms)}, faster than the bound of "
+                f"{format_ms(pace.bound_ms)} that the memory bandwidth allows. Speculative decoding or a model "
+                "that fits in cache would explain it; otherwise the hardware or model facts are wrong."
+            )
+            return
+
+
+def _median_pace(cell: Cell, tier: int, samples: Sequence[Sample]) -> _Pace | None:
+    """Return the pace of a tier's median turn, so that one burst of buffered output raises no alarm."""
+    paces = []
+    for sample in samples:
+        took_ms = sample.decode_ms_per_token
+        if sample.tier_tokens != tier or not took_ms:
+            continue
+        if bound := decode_bound(cell, sample.prompt_tokens or tier):
+            paces.append(_Pace(took_ms / bound.ms_per_token, took_ms, bound.ms_per_token))
+    if not paces:
+        return None
+    return sorted(paces)[len(paces) // 2]
+
+
+def _one_shot_failure(samples: Sequence[Sample]) -> Iterator[str]:
+    for sample in samples:
+        if sample.caller == CALLER_ONE_SHOT and sample.HasField("error"):
+            yield f"A one-shot turn failed: {sample.error.message}."
+            return

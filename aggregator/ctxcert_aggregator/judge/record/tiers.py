@@ -1,0 +1,124 @@
+"""A record's result for each tier."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ctxcert.messages import label
+from ctxcert.v1.record_pb2 import GateResult, Latency, Quality, TierResult, Verdict
+from ctxcert.v1.sample_pb2 import ErrorKind, ProbeKind, Sample
+from ctxcert_aggregator.judge.attempts import fruitless_tries
+from ctxcert_aggregator.judge.evidence import CLIMBS, FAIL, INCONCLUSIVE, NOT_RUN, PASS, Climb, Evidence
+from ctxcert_aggregator.judge.ladder import Check, Ladder, Rung
+from ctxcert_aggregator.judge.percentiles import percentiles_of
+from ctxcert_aggregator.judge.probes import BANDS, PROBE_KINDS, Baseline, score_probes
+from ctxcert_aggregator.judge.scoring import Figure, count_hits, count_misses
+from ctxcert_aggregator.judge.turn_kinds import CONFIRMED_BY, TIMED, Kind
+from ctxcert_aggregator.judge.turns import disturbance
+
+_WORST_FIRST = [FAIL, INCONCLUSIVE, NOT_RUN, PASS]
+
+
+def results(evidence: Evidence, ladder: Ladder) -> list[TierResult]:
+    """Return a result for every tier of the profile, reached or not."""
+    reached = [_result(rung) for rung in ladder.rungs]
+    not_reached = [
+        TierResult(tokens=tokens, verdict=NOT_RUN, cold=Latency(verdict=NOT_RUN), warm=Latency(verdict=NOT_RUN))
+        for tokens in evidence.profile.tiers[len(reached) :]
+    ]
+    return reached + not_reached
+
+
+def quality(baseline: Baseline, samples: Sequence[Sample]) -> Quality:
+    """Return the scores of the probes among some samples."""
+    asked = score_probes(samples)
+    counted = asked.of_kinds(baseline.kinds or PROBE_KINDS)
+    scores = Quality(total=counted.score(), out_of_output=asked.unfinished)
+    for kind in PROBE_KINDS:
+        score = asked.of_kinds([kind]).score()
+        if score.count:
+            scores.by_kind[label(ProbeKind, kind)].CopyFrom(score)
+    if counted:
+        scores.by_depth.extend(band.score() for band in counted.by_depth(BANDS))
+    if baseline.kinds:
+        scores.limit = baseline.limit
+    return scores
+
+
+def why_inconclusive(rung: Rung) -> str:
+    """Return the sentences of the inconclusive gate that names the most causes."""
+    open_checks = [check for check in rung.checks if check.finding.verdict == INCONCLUSIVE]
+    needed = [check for check in open_checks if _is_needed(rung, check)]
+    explanations = [_sentences(rung, check) for check in needed]
+    fullest = max(explanations, key=len)
+    return " ".join(fullest)
+
+
+def _result(rung: Rung) -> TierResult:
+    samples = rung.tier.samples()
+    result = TierResult(
+        tokens=rung.tokens,
+        verdict=_worst([rung.verdict(climb) for climb in CLIMBS]),
+        failed_gates=dict.fromkeys(check.gate.name for check in rung.failures),
+        gates=[_gate_result(rung, check) for check in rung.checks],
+        quality=quality(rung.tier.baseline, samples),
+        set_aside=sum(1 for sample in samples if disturbance(sample)),
+        errors=Counter(label(ErrorKind, sample.error.kind) for sample in samples if sample.HasField("error")),
+    )
+    for kind, timing in TIMED.items():
+        if timing.record_field:
+            getattr(result, timing.record_field).CopyFrom(_latency(rung, kind))
+    return result
+
+
+def _worst(verdicts: Sequence[Verdict.ValueType]) -> Verdict.ValueType:
+    return min(verdicts, key=_WORST_FIRST.index)
+
+
+def _gate_result(rung: Rung, check: Check) -> GateResult:
+    result = GateResult(
+        gate=check.gate.name,
+        stops_cold=Climb.COLD in check.gate.stops,
+        stops_warm=Climb.WARM in check.gate.stops,
+    )
+    if check.finding.verdict == INCONCLUSIVE and not _is_needed(rung, check):
+        result.verdict = NOT_RUN
+        result.sentence = "Not needed, since another gate had failed."
+    else:
+        result.verdict = check.finding.verdict
+        result.sentence = " ".join(_sentences(rung, check))
+    return result
+
+
+def _is_needed(rung: Rung, check: Check) -> bool:
+    """Return whether a gate still matters: some climb that it can stop has not failed."""
+    return any(rung.verdict(climb) != FAIL for climb in rung.climbs if climb in check.gate.stops)
+
+
+def _sentences(rung: Rung, check: Check) -> list[str]:
+    """Return a gate's sentence, and after it one for each known cause of missing evidence."""
+    finding = check.finding
+    sentences = [finding.sentence]
+    if finding.cause:
+        sentences.append(finding.cause)
+    tries = fruitless_tries(rung.tier, finding.need) if finding.need else []
+    last_error = tries[-1].error if tries else None
+    if last_error and last_error.message not in " ".join(sentences):
+        sentences.append(f"The last try ended: {last_error.message}.")
+    return sentences
+
+
+def _latency(rung: Rung, kind: Kind) -> Latency:
+    climb = TIMED[kind].climb
+    turns = rung.tier.scored(kind)
+    latency = Latency(
+        verdict=rung.verdict(climb),
+        first_output_ms=percentiles_of(turns, Figure.FIRST_OUTPUT),
+        decode_ms_per_token=percentiles_of(turns, Figure.DECODE),
+        turn_ms=percentiles_of(turns, Figure.TURN),
+        hits=count_hits(turns),
+        misses=count_misses(turns),
+    )
+    if kind == CONFIRMED_BY[climb] and latency.verdict == PASS:
+        latency.confirmed = rung.confirmed(climb)
+        latency.confidence = rung.tier.rule(kind).confidence(latency.misses)
+    return latency

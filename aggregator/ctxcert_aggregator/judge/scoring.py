@@ -1,0 +1,182 @@
+"""Scoring a timed turn: it is a hit, a miss, or excluded from the count."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ctxcert.messages import measured
+from ctxcert.v1.policy_pb2 import Profile
+from ctxcert.v1.sample_pb2 import ENDING_CANCELLED, ENDING_ERROR, Sample
+from ctxcert_aggregator.judge.evidence import Evidence
+from ctxcert_aggregator.judge.turn_kinds import TIMED, Kind
+from ctxcert_aggregator.judge.turns import FULL_OUTPUT, cold_prefill_ms, completed, disturbance, fills, stable_reused
+
+_PREFILLED_SHARE = 0.8  # of the new text; its first tokens may match the last turn's by chance
+_LEAST_TOKENS_TO_TIME = 8
+
+
+class Figure(enum.StrEnum):
+    """A time that has a budget. Its value is the name of its gate."""
+
+    FIRST_OUTPUT = "first_output"
+    DECODE = "decode"
+    TURN = "turn"
+
+
+class Flaw(enum.Enum):
+    """What keeps a turn from being a hit, even if it was quick."""
+
+    ERROR = enum.auto()
+    NOT_COLD = enum.auto()
+    DISTURBED = enum.auto()
+    CUT_OFF = enum.auto()
+    NO_COUNTS = enum.auto()
+    UNDERFILLED = enum.auto()
+    NOT_REUSED = enum.auto()
+    SUFFIX_CACHED = enum.auto()
+    SHORT_OUTPUT = enum.auto()
+    NO_OUTPUT = enum.auto()
+    BUFFERED = enum.auto()
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    flaw: Flaw  # for code to decide by
+    words: str  # for people
+
+
+_CUT_OFF = Exclusion(Flaw.CUT_OFF, "a tighter budget had cut the slow turns off")
+
+
+@dataclass(frozen=True)
+class ScoredTurn:
+    sample: Sample
+    figures: dict[Figure, float | None]  # for a cancelled turn, lower bounds
+    missed: tuple[Figure, ...]
+    excluded_because: Exclusion | None  # a miss counts all the same, since a flaw only ever makes a turn quicker
+
+    @property
+    def hit(self) -> bool:
+        return not self.missed and not self.excluded_because
+
+    def only_flaw_is(self, flaw: Flaw) -> bool:
+        """Return whether the turn missed no budget, and was excluded for this flaw."""
+        return not self.missed and self.excluded_because is not None and self.excluded_because.flaw == flaw
+
+    def is_lower_bound(self, figure: Figure) -> bool:
+        """Return whether the turn was cancelled before this figure could be read."""
+        if self.sample.ending != ENDING_CANCELLED:
+            return False
+        if figure == Figure.FIRST_OUTPUT:
+            return not self.sample.HasField("first_output_ms")
+        return figure == Figure.TURN
+
+
+def limits(profile: Profile, kind: Kind) -> dict[Figure, float]:
+    """Return the budgets that a kind of turn is held to, in milliseconds."""
+    budget = TIMED[kind].budget(profile)
+    return {
+        Figure.FIRST_OUTPUT: budget.first_output_ms,
+        Figure.DECODE: profile.decode_ms_per_token,
+        Figure.TURN: budget.turn_ms,
+    }
+
+
+def count_hits(turns: Sequence[ScoredTurn]) -> int:
+    return sum(1 for turn in turns if turn.hit)
+
+
+def count_misses(turns: Sequence[ScoredTurn]) -> int:
+    return sum(1 for turn in turns if turn.missed)
+
+
+def score_turns(evidence: Evidence, tier: int, kind: Kind) -> list[ScoredTurn]:
+    """Score a tier's turns of one timed kind, in the order taken."""
+    allowed = limits(evidence.profile, kind)
+    cold_rate = cold_prefill_ms(evidence.at(tier))
+    scored = []
+    for sample in evidence.at(tier, kind):
+        if unusable := _why_unusable(sample):
+            scored.append(ScoredTurn(sample, figures={}, missed=(), excluded_because=unusable))
+            continue
+        figures = _figures(sample)
+        missed = tuple(figure for figure, took in figures.items() if took is not None and took > allowed[figure])
+        excluded_because = _why_no_hit(evidence.profile, sample, cold_rate)
+        scored.append(ScoredTurn(sample, figures, missed, excluded_because))
+    if any(turn.only_flaw_is(Flaw.CUT_OFF) for turn in scored):
+        return _exclude_survivors(evidence, kind, scored)
+    return scored
+
+
+def _exclude_survivors(evidence: Evidence, kind: Kind, scored: list[ScoredTurn]) -> list[ScoredTurn]:
+    """Exclude the turns of runs whose cutoff was under today's budget. Only the quick ones got through."""
+    budget = TIMED[kind].budget(evidence.profile)
+    fair_runs = set()
+    for past in evidence.runs:
+        cutoff = TIMED[kind].cutoff(past.run)
+        if cutoff.first_output_ms >= budget.first_output_ms and cutoff.turn_ms >= budget.turn_ms:
+            fair_runs.add(past.run.id)
+    rescored = []
+    for turn in scored:
+        if turn.excluded_because or turn.sample.run_id in fair_runs:
+            rescored.append(turn)
+        else:
+            rescored.append(replace(turn, excluded_because=_CUT_OFF))
+    return rescored
+
+
+def _why_unusable(sample: Sample) -> Exclusion | None:
+    """Return why a turn's times say nothing, so that it is not even a miss."""
+    if sample.ending == ENDING_ERROR:
+        return Exclusion(Flaw.ERROR, sample.error.message or "it ended in an error")
+    was_cold = sample.fresh_nonce and sample.reused_tokens <= sample.template_tokens
+    if TIMED[sample.kind].starts_cold and not was_cold:
+        return Exclusion(Flaw.NOT_COLD, f"it was not cold: {sample.reused_tokens} tokens came from a cache")
+    if cause := disturbance(sample):
+        return Exclusion(Flaw.DISTURBED, cause)
+    return None
+
+
+def _figures(sample: Sample) -> dict[Figure, float | None]:
+    turn_ms = _without_load(sample, measured(sample, "turn_ms"))
+    first_output_ms = _without_load(sample, measured(sample, "first_output_ms"))
+    if first_output_ms is None and sample.ending == ENDING_CANCELLED:
+        first_output_ms = turn_ms
+    decode_ms = None
+    if sample.completion_tokens >= _LEAST_TOKENS_TO_TIME:
+        decode_ms = measured(sample, "decode_ms_per_token")
+    return {Figure.FIRST_OUTPUT: first_output_ms, Figure.DECODE: decode_ms, Figure.TURN: turn_ms}
+
+
+def _without_load(sample: Sample, took_ms: float | None) -> float | None:
+    """Take the time to open the model off a cold turn, since it is part of no budget."""
+    if took_ms is None or not TIMED[sample.kind].starts_cold:
+        return took_ms
+    return max(0, took_ms - sample.load_ms)
+
+
+def _why_no_hit(profile: Profile, sample: Sample, cold_rate: float | None) -> Exclusion | None:
+    """Return what a turn failed to show, of all that its kind must show."""
+    timing = TIMED[sample.kind]
+    if not completed(sample):
+        return _CUT_OFF
+    output_tokens = measured(sample, "completion_tokens")
+    if output_tokens is None or not sample.HasField("prompt_tokens") or sample.tokens_estimated:
+        return Exclusion(Flaw.NO_COUNTS, "the backend gave no token counts; make it report usage in streams")
+    is_early_in_conversation = timing.is_conversation and sample.history_turn < profile.workload.history_turns
+    if not fills(sample) and not is_early_in_conversation:
+        return Exclusion(Flaw.UNDERFILLED, f"its prompt of {sample.prompt_tokens} tokens did not fill the tier")
+    if not timing.starts_cold:
+        if not stable_reused(sample, cold_rate):
+            return Exclusion(Flaw.NOT_REUSED, "it did not show that the stable context was reused")
+        prefilled = measured(sample, "prefilled_tokens")
+        if prefilled is not None and prefilled < _PREFILLED_SHARE * sample.new_tokens:
+            return Exclusion(Flaw.SUFFIX_CACHED, "its suffix came from a cache")
+    if output_tokens < FULL_OUTPUT * profile.workload.output_tokens:
+        return Exclusion(Flaw.SHORT_OUTPUT, "the model stopped early; lower output_tokens")
+    if not sample.HasField("first_output_ms") or not sample.HasField("turn_ms"):
+        return Exclusion(Flaw.NO_OUTPUT, "the caller saw no output")
+    if not sample.HasField("decode_ms_per_token"):
+        words = "the output came in one piece, so it has no time per token; turn buffering off"
+        return Exclusion(Flaw.BUFFERED, words)
+    return None
