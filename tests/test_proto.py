@@ -1,3 +1,5 @@
+"""The proto files are documented, and the committed stubs match them."""
+
 import re
 import subprocess
 import sys

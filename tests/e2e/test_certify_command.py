@@ -8,7 +8,7 @@ from tests.support.command import DECLARED, ctxcert
 
 
 def test_the_last_line_says_what_passed_and_what_stopped_the_next_tier(scripted, certify):
-    result = certify(scripted(window=1024).url, "--tiers", "1k,2k,4k", json=False)
+    result = certify(scripted(window=1024).url, "--tiers", "1k,2k,4k", json=False, real_process=True)
 
     assert result.stdout.splitlines()[-1] == (
         "Provisional, not certified (raw, quick, quality_unchecked, unknown_facts): 1k (test). 2k failed clamp. "
@@ -55,8 +55,9 @@ def test_samples_are_not_shared_across_cells_workloads_or_routes(scripted, certi
     first = certify(backend.url).record
     backend.script.build = "b2" if change == "build" else "b1"
 
-    route = ["--contenox", stand_in] * (change == "route")
-    second = certify(backend.url, *route, policy={"output_tokens": 32} if change == "workload" else None).record
+    route = ["--contenox", stand_in] if change == "route" else []
+    policy = {"output_tokens": 32} if change == "workload" else None
+    second = certify(backend.url, *route, policy=policy).record
 
     assert not set(first["provenance"]["sample_ids"]) & set(second["provenance"]["sample_ids"])
 
@@ -64,7 +65,8 @@ def test_samples_are_not_shared_across_cells_workloads_or_routes(scripted, certi
 def test_samples_are_not_reused_where_no_change_of_the_window_could_be_seen(scripted, certify):
     backend = scripted(dialect="ollama", window=512)
     assert certify(backend.url).tier()["failed_gates"][0] == "clamp"
-    backend.script.window, backend.script.prefill_ms_per_token = 1024, 0.5
+    backend.script.window = 1024
+    backend.script.prefill_ms_per_token = 0.5
 
     assert certify(backend.url).record["provisional_context"] == 1024
 

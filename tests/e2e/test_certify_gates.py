@@ -17,7 +17,8 @@ def test_a_sound_cell_passes_every_gate_and_is_certified(scripted, certify, stan
         backend.url, "--contenox", stand_in, "--level", "full", "--tiers", "1k,2k", *DECLARED, policy=WITH_QUALITY
     )
 
-    record, top = result.record, result.tier(2048)
+    record = result.record
+    top = result.tier(2048)
     assert result.status == 0
     assert (record["certified_context"], record["provisional_context"], record["reservations"]) == (2048, 0, [])
     assert record["result_class"] == "RESULT_CLASS_CONTENOX_PRODUCT_PATH"

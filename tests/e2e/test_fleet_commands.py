@@ -1,4 +1,4 @@
-"""The fleet as ops meet it: real processes, and nothing but the command line."""
+"""The fleet as ops meet it: processes, and nothing but the command line."""
 
 import json
 import shutil
@@ -6,15 +6,13 @@ import socket
 
 import pytest
 
-from tests.support.command import DECLARED, ctxcert, wait_until, write_policy
-from tests.support.fleet_processes import Service
-
-FACTS = "\n".join('facts.{} = "{}"'.format(*fact.split("=")[1:]) for fact in DECLARED)
+from tests.support.command import DECLARED_TOML, ctxcert, wait_until, write_policy
 
 
-def test_from_nothing_to_a_certificate_and_through_every_admin_command(fleet, scripted, stand_in):
-    backend, agent = scripted(models=("keep\x1b[2J", "skip")), Service(fleet.folder, "agent", "agent")
-    fleet.services.append(agent)
+def test_from_nothing_to_a_certificate_and_through_every_admin_command(real_fleet, scripted, stand_in):
+    fleet = real_fleet
+    backend = scripted(models=("keep\x1b[2J", "skip"))
+    agent = fleet.add_service("agent", "agent")
     address = f"127.0.0.1:{fleet.port}"
     assert ctxcert("aggregator", "init", "--address", address, *fleet.aggregator.where).status == 0
     with fleet.aggregator.config.open("a") as config:
@@ -27,7 +25,7 @@ def test_from_nothing_to_a_certificate_and_through_every_admin_command(fleet, sc
     assert f"Joined {address} as gpu-1" in joined.stdout
     assert "skip stays provisional while these are unknown: device_kind" in joined.stdout
     with agent.config.open("a") as config:
-        config.write(f'exclude = ["sk*"]\n{FACTS}\n[labels]\nrack = "a"\n')
+        config.write(f'exclude = ["sk*"]\n{DECLARED_TOML}\n[labels]\nrack = "a"\n')
     agent.start()
     wait_until(fleet.valid)
 
@@ -44,9 +42,8 @@ def test_from_nothing_to_a_certificate_and_through_every_admin_command(fleet, sc
     assert {findings[topic] for topic in ("config", "contenox", "cell", "aggregator", "tls", "clock")} == {"ok"}
 
     dana = ["--state-dir", fleet.folder / "dana"]
-    assert (
-        ctxcert("login", fleet.command("token", "create", "--role", "admin").stdout, "--name=dana", *dana).status == 0
-    )
+    admin_token = fleet.command("token", "create", "--role", "admin").stdout
+    assert ctxcert("login", admin_token, "--name=dana", *dana).status == 0
     assert ctxcert("nodes", "pause", "gpu-1", *dana).status == 0
     assert ctxcert("certs", "revoke", 1, "--reason", "a fan failed", *dana).status == 0
     assert "That no longer holds. Certificate 1 is revoked: a fan failed" in fleet.command("certs", "show", 1).stdout
@@ -95,7 +92,8 @@ def test_doctor_gives_a_fix_for_each_problem(fleet, scripted):
     assert "the nearest is backends" in problems["config"]["text"]
 
 
-def test_both_services_tell_systemd_that_they_are_ready_and_alive(fleet, scripted):
+def test_both_services_tell_systemd_that_they_are_ready_and_alive(real_fleet, scripted):
+    fleet = real_fleet
     fleet.start()
     agent = fleet.agent("a", scripted(busy=True).url)
     fleet.aggregator.stop()

@@ -1,4 +1,4 @@
-"""Crashes, cuts and full disks, on real processes. benchmarks/fleet_faults.py does this at random, for longer."""
+"""A fleet through crashes, cuts and full disks. benchmarks/fleet_faults.py does this at random, for longer."""
 
 import contextlib
 import json
@@ -11,14 +11,17 @@ import pytest
 
 from ctxcert.v1.admin_service_pb2 import ListAuditRequest
 from tests.support.command import ctxcert, wait_until
-from tests.support.fleet_processes import Relay, small_disk
+from tests.support.disk import small_disk
+from tests.support.network import Relay
 
 
 class Gate:
     """Holds the backend at one turn, so that a fault strikes in mid-run on any machine."""
 
     def __init__(self, number):
-        self.number, self.reached, self.opened = number, threading.Event(), threading.Event()
+        self.number = number
+        self.reached = threading.Event()
+        self.opened = threading.Event()
 
     def __call__(self, turn):
         if turn.number == self.number:
@@ -46,13 +49,15 @@ def evidence_of_certificate(fleet):
     return set(fleet.json("certs", "show", certificate.sequence)["certificate"]["record"]["provenance"]["sample_ids"])
 
 
-def test_a_killed_agent_leaves_no_child_keeps_its_samples_and_restores_the_server(fleet, scripted, stand_in):
+def test_a_killed_agent_leaves_no_child_keeps_its_samples_and_restores_the_server(real_fleet, scripted, stand_in):
+    fleet = real_fleet
     always = '[[windows]]\nstart = "00:00"\nend = "24:00"\ntimezone = "UTC"'
     fleet.start(f'level = "quick"\n{always}')
     drained = fleet.folder / "drained"
     commands = f'drain = ["touch", "{drained}"]\nrestore = ["rm", "{drained}"]'
     agent, _, gate = in_mid_run(fleet, scripted, backend=commands, top=f'contenox = "{stand_in}"')
-    acknowledged, config = fleet.stored(), agent.config.read_text()
+    acknowledged = fleet.stored()
+    config = agent.config.read_text()
 
     agent.stop(signal.SIGKILL)
     gate.opened.set()
@@ -69,12 +74,16 @@ def test_a_killed_agent_leaves_no_child_keeps_its_samples_and_restores_the_serve
 
 
 @pytest.mark.parametrize("fault", ["killed aggregator", "cut network"])
-def test_what_is_measured_while_the_aggregator_is_away_arrives_once(fleet, scripted, fault):
+def test_what_is_measured_while_the_aggregator_is_away_arrives_once(real_fleet, scripted, fault):
+    fleet = real_fleet
     fleet.start()
     with contextlib.closing(Relay(fleet.port)) as relay:
         agent, backend, gate = in_mid_run(fleet, scripted, top=f'aggregator = "{relay.address}"')
 
-        relay.cut() if fault == "cut network" else fleet.aggregator.stop(signal.SIGKILL)
+        if fault == "cut network":
+            relay.cut()
+        else:
+            fleet.aggregator.stop(signal.SIGKILL)
         gate.opened.set()
         wait_until(lambda: agent.said("run ended"))
         assert spooled(agent) > len(fleet.stored()) == 3
@@ -101,13 +110,17 @@ def test_a_full_disk_stops_the_work_and_loses_nothing(fleet, scripted, whose):
 
         fill()
         gate.opened.set()
-        wait_until(lambda: fleet.waits("a", "the spool is full") if whose == "a" else agent.said("disk is full"))
+        if whose == "a":
+            wait_until(lambda: fleet.waits("a", "the spool is full"))
+        else:
+            wait_until(lambda: agent.said("disk is full"))
         assert not fleet.certificates()
         free()
 
         used = evidence_of_certificate(fleet)
         assert used == fleet.stored()
-        assert len(backend.turns) - len(used) <= (whose == "a")  # the turn that was in flight when it stopped
+        in_flight = 1 if whose == "a" else 0  # the turn that was under way when the agent stopped
+        assert len(backend.turns) - len(used) <= in_flight
 
 
 def test_a_busy_backend_is_left_alone_and_a_run_yields_to_a_user(fleet, scripted):
@@ -130,7 +143,8 @@ def test_identities_renew_themselves_and_a_copied_state_directory_is_refused(fle
     fleet.start(f"identity_days = {20 / 86400}")
     agent = fleet.agent("a", scripted(busy=True).url).start()
     wait_until(lambda: agent.said('"connected"'))
-    copy, first = fleet.agent("copy", scripted(busy=True).url), (agent.state / "identity.pem").read_bytes()
+    copy = fleet.agent("copy", scripted(busy=True).url)
+    first = (agent.state / "identity.pem").read_bytes()
     shutil.copytree(agent.state, copy.state, dirs_exist_ok=True, ignore=shutil.ignore_patterns("spool", "*.sock"))
 
     wait_until(lambda: agent.said('"connected"') == 2)

@@ -88,7 +88,8 @@ def test_an_error_inside_a_stream_counts_against_the_tier(
 ):
     backend = scripted(on_turn=lambda turn: fault if turn.number == 3 else None)
 
-    result = certify(backend.url, *["--contenox", stand_in] * through_contenox)
+    route = ["--contenox", stand_in] if through_contenox else []
+    result = certify(backend.url, *route)
 
     assert (result.status, result.tier()["failed_gates"]) == (1, ["stability"])
     assert message in result.record["summary"]

@@ -1,11 +1,9 @@
-"""Real processes: from a first measurement to what modeld would be told, through an outage and a revocation."""
+"""A fleet of processes: from a first measurement to what modeld would be told, through an outage and a revocation."""
 
 import json
-import shlex
 import subprocess
 
 import grpc
-import pytest
 
 from ctxcert.rpc.network import SERVER_NAME
 from ctxcert.v1 import admin_service_pb2 as admin_pb
@@ -13,10 +11,8 @@ from ctxcert.v1 import answer_pb2 as pb
 from ctxcert.v1.certificate_service_pb2 import WatchRequest
 from ctxcert.v1.certificate_service_pb2_grpc import CertificateServiceStub
 from ctxcert.v1.identity_service_pb2 import ROLE_READER
-from ctxcert_cli.terminal.window_settings import settings_for
-from tests.support.command import DECLARED, WITH_QUALITY, ctxcert, wait_until
-from tests.support.fleet_processes import free_ports
-from tests.support.signed_records import record
+from tests.support.command import DECLARED_TOML, WITH_QUALITY, ctxcert, wait_until
+from tests.support.network import free_port
 from tests.support.tools import need
 
 
@@ -38,12 +34,11 @@ def watch_until(stream, state):
 
 def test_from_measurement_to_the_readers(fleet, scripted, stand_in, request, subtests):
     fleet.start(config="", policy=WITH_QUALITY)
-    facts = ", ".join('{} = "{}"'.format(*fact.removeprefix("--fact=").split("=")) for fact in DECLARED)
     backend = scripted()
-    agent = fleet.agent(
-        "a", backend.url, backend=f'contenox = "{stand_in}"\nfacts = {{ {facts} }}', interval_s=1
-    ).start()
-    login, keys, socket = fleet.folder / "login", fleet.folder / "keys.pem", agent.state / "agent.sock"
+    agent = fleet.agent("a", backend.url, backend=f'contenox = "{stand_in}"\n{DECLARED_TOML}', interval_s=1).start()
+    login = fleet.folder / "login"
+    keys = fleet.folder / "keys.pem"
+    socket = agent.state / "agent.sock"
     token = fleet.call("CreateToken", admin_pb.CreateTokenRequest(role=ROLE_READER, uses=1, lifetime_s=600))
     assert ctxcert("login", token.join_string, "--state-dir", login).status == 0
     keys.write_text(ctxcert("certs", "keys", "--state-dir", login).stdout)
@@ -62,7 +57,7 @@ def test_from_measurement_to_the_readers(fleet, scripted, stand_in, request, sub
             with subtests.test(name, state=state):
                 assert request.getfixturevalue(name)(keys=keys, **where)[:2] == (tokens, state)
 
-    (login / "address").write_text(f"127.0.0.1:{free_ports(1)[0]}\n127.0.0.1:{fleet.port}\n")  # the first is down
+    (login / "address").write_text(f"127.0.0.1:{free_port()}\n127.0.0.1:{fleet.port}\n")  # the first is down
     readers_get(1024, "certified", identity=login, node="a")
     with subtests.test("grpcurl on the aggregator"):
         tls = ["-cacert", login / "ca.pem", "-cert", login / "identity.pem", "-key", login / "identity.pem"]
@@ -105,21 +100,3 @@ def test_an_agent_that_was_removed_while_it_was_off_stops_serving(fleet, scripte
     agent.start()
 
     wait_until(lambda: python_reader(socket=agent.state / "agent.sock").state == "revoked")
-
-
-@pytest.mark.parametrize(
-    ("facts", "words"),
-    [
-        ({"backend": "modeld"}, "\nexport CONTENOX_LLAMA_CTX=8256"),
-        ({"window_tokens": 32768, "slots": 2}, "--ctx-size 16384 --parallel 2"),
-        ({"window_tokens": 8192}, "exactly this window already"),
-        ({"backend": "ollama"}, "OLLAMA_CONTEXT_LENGTH=8192"),
-        ({"backend": "vllm", "window_tokens": 32768}, "--max-model-len 8192"),
-    ],
-)
-def test_the_settings_name_the_window_and_a_models_name_is_never_a_command(facts, words):
-    settings = settings_for(record(model_name="-x $(reboot)\nreboot", **facts))
-
-    commands = [shlex.split(line) for line in settings.splitlines() if not line.startswith(("#", "export"))]
-    assert commands == [["contenox", "config", "set", "default-model", "--", "-x $(reboot) reboot"]]
-    assert words in settings

@@ -10,13 +10,19 @@ import psutil
 import pytest
 
 from tests.support.command import ctxcert, wait_until
-from tests.support.fleet_processes import Service
-from tests.support.modeld import ScriptedModeld
 
 pytestmark = pytest.mark.skipif(
     os.geteuid() != 0 or not shutil.which("setpriv"), reason="needs root and setpriv, to act as two users"
 )
-DEVELOPER, AGENT = 64901, 64902  # no accounts are made for them
+# User ids. No accounts are made for them.
+DEVELOPER = 64901
+AGENT = 64902
+
+
+@pytest.fixture
+def fleet(real_fleet):
+    """The agent starts itself again as its own user, which takes a real process."""
+    return real_fleet
 
 
 def give(folder, uid):
@@ -27,8 +33,7 @@ def give(folder, uid):
 
 def agent_of_its_own(fleet, config):
     fleet.folder.chmod(0o755)
-    agent = Service(fleet.folder, "agent", "a")
-    fleet.services.append(agent)
+    agent = fleet.add_service("agent", "a")
     agent.state.mkdir()
     give(agent.state, AGENT)
     agent.config.write_text(f"check_interval_s = 2\n{config}")
@@ -49,8 +54,9 @@ def ask(editor, method, **params):
     return next(reply for reply in map(json.loads, editor.stdout) if reply.get("id") == method)
 
 
-def test_a_lease_in_a_private_home_is_read(fleet):
-    modeld, home = ScriptedModeld(), fleet.folder / "home"
+def test_a_lease_in_a_private_home_is_read(fleet, scripted):
+    modeld = scripted(dialect="modeld")
+    home = fleet.folder / "home"
     home.mkdir()
     lease = {"instance_id": "one", "renewed_at": "2020-01-01T00:00:00Z", "ttl": 10**18}
     (home / "modeld.lease").write_text(json.dumps(lease | {"meta": {"endpoint": f"127.0.0.1:{modeld.port}"}}))
@@ -62,10 +68,10 @@ def test_a_lease_in_a_private_home_is_read(fleet):
     assert "scripted on modeld" in agent.joined.stdout
     wait_until(lambda: fleet.waits("a", "no maintenance window covers the node"))
     assert psutil.Process(agent.process.pid).uids() == (AGENT,) * 3
-    modeld.die()
 
 
 @pytest.mark.engine
+@pytest.mark.alone
 @pytest.mark.skipif(
     not (os.environ.get("MODELD_BIN") and os.environ.get("CONTENOX_V036_BIN")),
     reason="MODELD_BIN and CONTENOX_V036_BIN are not both set",

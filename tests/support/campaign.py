@@ -16,7 +16,9 @@ class Hold:
     """Keeps one backend in the middle of a run while a fault strikes."""
 
     def __init__(self):
-        self.turns_to_go, self.reached, self.released = None, threading.Event(), threading.Event()
+        self.turns_to_go = None
+        self.reached = threading.Event()
+        self.released = threading.Event()
 
     def __call__(self, turn):
         if self.turns_to_go is not None:
@@ -38,19 +40,21 @@ def events(services, name):
 
 
 def campaign(folder, database, scripted, agents, rounds, config='level = "quick"'):
-    hold, recoveries_s = Hold(), []
+    """Carry out the rounds of faults, check that nothing was lost or done twice, and return the counts."""
+    hold = Hold()
+    recoveries_s = []
     with Fleet(folder, database.new_database()) as fleet:
         fleet.start(config)
         replicas = [fleet.aggregator, fleet.add_replica(config)]
         addresses = [f"127.0.0.1:{fleet.port}", replicas[1].address]
-        nodes = []
-        for n in range(agents):  # the first learns of the other replica by itself
-            backend = scripted(on_turn=hold) if n == 0 else scripted(decode_ms=5)
-            top = f"aggregator = {json.dumps(addresses[::-1] if n % 2 else addresses)}" if n else ""
-            nodes.append(fleet.agent(f"n{n}", backend.url, top=top, interval_s=2))
+        nodes = [fleet.agent("n0", scripted(on_turn=hold).url, interval_s=2)]  # it learns of the other replica itself
+        for n in range(1, agents):
+            order = addresses[::-1] if n % 2 else addresses
+            top = f"aggregator = {json.dumps(order)}"
+            nodes.append(fleet.agent(f"n{n}", scripted(decode_ms=5).url, top=top, interval_s=2))
 
         def settle(on):
-            """Every node has a valid record, and nothing is due."""
+            """Wait until every node has a valid record, and nothing is due."""
             valid = "SELECT count(*) FROM records WHERE latest = 1 AND status = 1"
             wait_until(lambda: fleet.rows(valid) == [(agents,)] and not fleet.rows("SELECT 1 FROM jobs"), 280)
             wait_until(lambda: all(n.connected for n in fleet.call("ListNodes", admin_pb.ListNodesRequest(), on).nodes))
@@ -60,14 +64,16 @@ def campaign(folder, database, scripted, agents, rounds, config='level = "quick"
             if nodes[0].process:
                 fleet.call("Recertify", admin_pb.RecertifyRequest(), on)
             else:
-                [node.start() for node in nodes]
+                for node in nodes:
+                    node.start()
             assert hold.reached.wait(200)
 
         for _ in range(rounds):
             in_mid_run(replicas[0])
             victim = replicas[addresses.index(events(nodes[:1], "connected")[-1]["address"])]
-            survivor = replicas[victim is replicas[0]]
-            connections, killed = nodes[0].said('"connected"'), time.monotonic()
+            [survivor] = [replica for replica in replicas if replica is not victim]
+            connections = nodes[0].said('"connected"')
+            killed = time.monotonic()
             victim.stop(signal.SIGKILL)
             hold.released.set()
             wait_until(lambda before=connections: nodes[0].said('"connected"') > before)
@@ -88,7 +94,7 @@ def campaign(folder, database, scripted, agents, rounds, config='level = "quick"
 
 
 def _checked(fleet, nodes, replicas):
-    """Against what the agents and the replicas each logged, which the database has no part in."""
+    """Check the database against what the agents and the replicas logged, and return the counts."""
     fleet.check_evidence()
     started = Counter(event["run"] for event in events(nodes, "run started"))
     assert max(started.values()) == 1, "a run was carried out twice"

@@ -30,25 +30,26 @@ BASE_POLICY = {
 }
 WITH_QUALITY = {"quality.floor": 0.6, "quality.keep": 0.85}
 # What an operator would declare for a backend whose process cannot be read.
-DECLARED = [
-    f"--fact={fact}"
-    for fact in [
-        "device_kind=cpu",
-        "accelerator_model=Test",
-        "accelerator_count=1",
-        "memory_bytes=17179869184",
-        "memory_bandwidth_gb_s=50",
-        "interconnect=none",
-        "driver_version=1",
-        "kv_precision=f16",
-        "model_family=llama",
-        "quantization=Q8_0",
-        "model_digest=sha256:00",
-    ]
-]
+_DECLARED_FACTS = {
+    "device_kind": "cpu",
+    "accelerator_model": "Test",
+    "accelerator_count": "1",
+    "memory_bytes": "17179869184",
+    "memory_bandwidth_gb_s": "50",
+    "interconnect": "none",
+    "driver_version": "1",
+    "kv_precision": "f16",
+    "model_family": "llama",
+    "quantization": "Q8_0",
+    "model_digest": "sha256:00",
+}
+DECLARED = [f"--fact={name}={value}" for name, value in _DECLARED_FACTS.items()]
+# The same, as lines of an agent's [[backends]] table.
+DECLARED_TOML = "\n".join(f'facts.{name} = "{value}"' for name, value in _DECLARED_FACTS.items())
 
 
 def write_policy(folder, changes=None):
+    """Write a policy file with the one profile `test`, and return its path."""
     path = Path(folder) / "policy.toml"
     lines = [f"{key} = {json.dumps(value)}" for key, value in (BASE_POLICY | (changes or {})).items()]
     path.write_text("\n".join(["[profiles.test]", *lines]))
@@ -70,11 +71,12 @@ class Result:
         return next(tier for tier in self.record["tiers"] if tier["tokens"] == tokens)
 
     def said(self, gate, tokens=1024):
+        """Return what one gate said about a tier."""
         return " ".join(each["sentence"] for each in self.tier(tokens)["gates"] if each["gate"] == gate)
 
 
 def environment(**extra):
-    """No test may find a real backend on this machine by default. Loading root certificates is slow."""
+    """Return a command's environment. It finds no real backend by default, and loads no root certificates (slow)."""
     return os.environ | {"CTXCERT_SEARCH": "", "SSL_CERT_FILE": os.devnull} | extra
 
 
@@ -95,11 +97,18 @@ def ctxcert(*arguments, env=None, timeout=280, real_process=False):
     return Result(done.returncode, done.stdout, done.stderr)
 
 
+def pause_s(waited_s):
+    """Return how long to pause between two looks. It grows, so that a long wait leaves the processor to others."""
+    return min(0.01 + waited_s / 20, 0.2)
+
+
 def wait_until(condition, limit_s=60):
-    deadline = time.monotonic() + limit_s
+    """Call `condition` until it gives something true, and return that."""
+    started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
+        waited_s = time.monotonic() - started
+        assert waited_s < limit_s, "waited in vain"
+        time.sleep(pause_s(waited_s))
     return value
 
 

@@ -21,13 +21,15 @@ from ctxcert_aggregator.scheduler.sessions import Session, Sessions
 from ctxcert_aggregator.store import jobs
 from ctxcert_aggregator.store.db.core import Store, insert, ms, new_id
 from ctxcert_aggregator.web import server
-from tests.support.fleet_processes import free_ports
+from tests.support.network import free_port
 from tests.support.simulated_records import HOSTILE, record
 from tests.support.simulator import agentic
 
 
 def add_node(sql, name, silent=False, problem="", spooled=0, **labels):
-    seen = datetime.now(UTC) - timedelta(hours=3 * silent)
+    seen = datetime.now(UTC)
+    if silent:
+        seen -= timedelta(hours=3)
     backend = BackendReport(name="backend", problems=[Error(message=problem)] if problem else [])
     inventory = Inventory(backends=[backend], sent_at=seen, unacknowledged_samples=spooled).SerializeToString()
     told = {"hello": Hello(version="0.1.0", labels=labels).SerializeToString(), "inventory": inventory}
@@ -41,9 +43,11 @@ def add_cell(sql, made):
 
 
 def add_record(sql, made, status=STATUS_VALID, reason="", with_cell=True):
-    """Each is a measurement of its own."""
+    """Store a record, as a measurement of its own."""
     made.sequence = sql("SELECT coalesce(max(sequence), 0) + 1 AS next FROM records")[0].next
-    key, series, expires = {"node": made.node, "cell_id": made.cell.id}, new_id(), made.expires_at.ToMilliseconds()
+    key = {"node": made.node, "cell_id": made.cell.id}
+    series = new_id()
+    expires = made.expires_at.ToMilliseconds()
     insert(sql, "series", id=series, **key, backend_instance="", workload="", opened_ms=0)
     columns = {name: getattr(made, name) for name in ("sequence", "level", "certified_context", "provisional_context")}
     columns |= {"issued_ms": made.issued_at.ToMilliseconds(), "expires_ms": expires, "measuring_ms": 0}
@@ -55,7 +59,7 @@ def add_record(sql, made, status=STATUS_VALID, reason="", with_cell=True):
 
 
 def troubled_fleet(sql):
-    """One node for each thing that can be the matter, named after it."""
+    """Store one node for each kind of trouble, named after it."""
     for name in ("healthy", "expired", "expiring", "provisional", "stale", "downgraded", "running", "hopeless"):
         add_node(sql, name, rack="a" if name == "healthy" else "b")
     add_record(sql, record("healthy"))
@@ -93,10 +97,11 @@ class Answer:
 
 class Dashboard(contextlib.AbstractContextManager):
     def __init__(self, folder, fill=lambda sql: None, database=None, **settings):
-        [self.port] = free_ports(1)
+        self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}/"
         self._config = AggregatorConfig(address="127.0.0.1", dashboard={"port": self.port} | settings)
-        self._loop, self._stack = asyncio.new_event_loop(), contextlib.AsyncExitStack()
+        self._loop = asyncio.new_event_loop()
+        self._stack = contextlib.AsyncExitStack()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         self.call(self._start(database or folder / "ctxcert.db", fill))
@@ -105,7 +110,8 @@ class Dashboard(contextlib.AbstractContextManager):
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     async def _start(self, location, fill):
-        self.store, sessions = await self._stack.enter_async_context(Store(location)), Sessions()
+        self.store = await self._stack.enter_async_context(Store(location))
+        sessions = Sessions()
         await self.store.transact(fill)
         profile = {"name": "agentic", "profile": agentic().SerializeToString()}
         await self.store.transact(lambda sql: insert(sql, "profiles", **profile))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import shutil
+import time
 from datetime import UTC, datetime
 
 import grpc
@@ -25,14 +26,17 @@ from ctxcert_aggregator.admin import state_dir
 from ctxcert_aggregator.config.file import AggregatorConfig
 from ctxcert_aggregator.policy.file import load_policy
 from ctxcert_aggregator.store.audit import Act
-from tests.support.command import write_policy
-from tests.support.fleet_processes import free_ports, rows
+from tests.support.command import pause_s, write_policy
+from tests.support.fleet_processes import rows
+from tests.support.network import free_ports
 
 
 async def until(condition, limit_s=30):
+    """Await `condition` until it gives something true, and return that."""
+    started = time.monotonic()
     async with asyncio.timeout(limit_s):
         while not (value := await condition()):
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(pause_s(time.monotonic() - started))
     return value
 
 
@@ -44,8 +48,9 @@ def cell(model="m", **more):
 
 
 def samples_for(run, per_token_ms=10):
-    """What a healthy backend would give."""
-    cap, taken = run.workload.output_tokens, []
+    """Return the samples that a healthy backend would give."""
+    taken = []
+    cap = run.workload.output_tokens
     prompt = run.tier_tokens - cap
     for step in run.steps:
         turns = run.workload.history_turns if step.kind == pb.TURN_KIND_HISTORY else 1
@@ -82,7 +87,8 @@ def samples_for(run, per_token_ms=10):
 class Aggregator:
     def __init__(self, folder, **config):
         port, join_port = free_ports(2)
-        self.folder, self.state = folder, folder / "aggregator"
+        self.folder = folder
+        self.state = folder / "aggregator"
         self.config = AggregatorConfig(
             **{"address": f"127.0.0.1:{port}", "join_port": join_port, "level": "quick"} | config
         )
@@ -96,7 +102,9 @@ class Aggregator:
         self._task = asyncio.create_task(server.run(self.config, self.state))
 
         async def listening():
-            return self._task.result() if self._task.done() else (self.state / "admin.sock").exists()
+            if self._task.done():
+                return self._task.result()  # raises whatever stopped it
+            return (self.state / "admin.sock").exists()
 
         await until(listening)
         self._channel = grpc.aio.insecure_channel(
@@ -108,7 +116,7 @@ class Aggregator:
             await self.apply()
 
     def replica(self):
-        """Another one on the same database, not yet started."""
+        """Return another aggregator on the same database, not yet started."""
         shared = self.config.model_dump(include={"database", "level", "max_runs"})
         other = Aggregator(self.folder / secrets.token_hex(2), **shared)
         other.state.mkdir(parents=True)
@@ -139,7 +147,7 @@ class Aggregator:
         return await joining.join(token or await self.token(), name, home, as_agent=as_agent)
 
     async def agent(self, name="a", cells=None, **hello):
-        """Joined, connected, and with its cells reported."""
+        """Return a scripted agent that has joined, connected and reported its cells."""
         agent = self.scripted(await self.join(name), cells)
         await agent.connect(**hello)
         return agent
@@ -180,15 +188,20 @@ class Aggregator:
 
 class ScriptedAgent:
     def __init__(self, aggregator, identity, cells):
-        self.aggregator, self.identity, self.cells = aggregator, identity, cells
-        self.generation, self.process = 0, secrets.token_hex(4)
+        self.aggregator = aggregator
+        self.identity = identity
+        self.cells = cells
+        self.generation = 0
+        self.process = secrets.token_hex(4)
         self.per_token_ms = 10
-        self._channel, self._unread = None, []
+        self._channel = None
+        self._unread = []
 
     async def connect(self, **hello):
         await self.hang_up()
         self.generation += 1
-        self._channel, self._unread = self.identity.channel(), []
+        self._channel = self.identity.channel()
+        self._unread = []
         self.stream = AgentServiceStub(self._channel).Work()
         usual = {"node": self.identity.name, "process": self.process, "generation": self.generation}
         await self.stream.write(AgentMessage(hello=Hello(**usual | {"check_interval_s": 0.05} | hello)))
@@ -207,17 +220,20 @@ class ScriptedAgent:
         await self.end(RunEnd(run_id="none"))  # answered in turn, so the inventory has been stored by then
 
     async def read(self, kind):
+        """Return the next message of this kind. Those of other kinds are kept for later."""
         async with asyncio.timeout(30):
-            while not (found := next((each for each in self._unread if each.HasField(kind)), None)):
+            while True:
+                for message in self._unread:
+                    if message.HasField(kind):
+                        self._unread.remove(message)
+                        return getattr(message, kind)
                 self._unread.append(await self.stream.read())
-        self._unread.remove(found)
-        return getattr(found, kind)
 
     async def lease(self):
         return (await self.read("lease")).run
 
     async def send(self, sample):
-        """Gives the refusal, which is empty when the sample was stored."""
+        """Send a sample and return the refusal, which is empty when the sample was stored."""
         await self.stream.write(AgentMessage(sample=sample))
         return (await self.read("ack")).refusal
 
@@ -233,7 +249,7 @@ class ScriptedAgent:
         return run
 
     async def finish(self):
-        """Carry out runs until nothing is due on this node, and give them."""
+        """Carry out runs until nothing is due on this node, and return them."""
         runs = []
 
         async def next_step():

@@ -1,18 +1,13 @@
-"""A fleet of real processes on loopback, driven through the command line."""
+"""A fleet of processes on loopback, driven through the command line."""
 
 import contextlib
 import json
-import os
-import random
 import shutil
 import signal
-import socket
 import sqlite3
 import subprocess
-import threading
 
 import grpc
-import psutil
 import psycopg
 
 from ctxcert.v1 import admin_service_pb2 as admin_pb
@@ -22,21 +17,13 @@ from ctxcert.v1.identity_service_pb2 import ROLE_AGENT
 from ctxcert.v1.record_pb2 import Record
 from ctxcert.v1.run_pb2 import RunEnd
 from ctxcert_aggregator.policy.file import load_policy
-from tests.support.command import CTXCERT, ctxcert, environment, is_running, wait_until, write_policy
-
-
-def free_ports(count):
-    """Below those that the kernel hands out, so that nothing takes one while its server restarts."""
-    ports = []
-    while len(ports) < count:
-        port = random.SystemRandom().randrange(15000, 30000)
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            ports += [port] * (port not in ports)
-    return ports
+from tests.support import warm
+from tests.support.command import command_line, ctxcert, environment, is_running, wait_until, write_policy
+from tests.support.network import Relay, free_port, free_ports  # noqa: F401  # TEMPORARY: Relay
 
 
 def rows(location, statement, *values):
-    """Straight from the database, and not through the store."""
+    """Return the rows of a statement, straight from the database and not through the store."""
     if isinstance(location, str):
         with psycopg.connect(location) as db:
             cursor = db.execute(statement.replace("?", "%s"), values or None)
@@ -46,36 +33,47 @@ def rows(location, statement, *values):
 
 
 class Service:
-    def __init__(self, folder, kind, name):
-        self.kind, self.state, self.log = kind, folder / name, folder / f"{name}.log"
+    """An agent or an aggregator, with its config, state and log in `folder`."""
+
+    def __init__(self, folder, kind, name, real_process=True):
+        self.kind = kind
+        self.real_process = real_process
+        self.state = folder / name
+        self.log = folder / f"{name}.log"
         self.config = folder / f"{name}.toml"
         self.where = ["--config", self.config, "--state-dir", self.state]
         self.process = None
 
     def start(self, prefix=(), **env):
+        env = environment(**env)
+        argv = command_line([self.kind, "run", *self.where], env, self.real_process)
         with self.log.open("ab") as log:
-            argv = [*prefix, CTXCERT, self.kind, "run", *self.where]
-            self.process = subprocess.Popen(argv, stderr=log, env=environment(**env), start_new_session=True)
+            self.process = subprocess.Popen([*prefix, *argv], stderr=log, env=env, start_new_session=True)
         return self
 
     def stop(self, number=signal.SIGTERM):
-        """Also sees that nothing it started outlives it."""
+        """End it with a signal, and check that nothing it started outlives it."""
         if self.process and self.process.poll() is None:
-            children = psutil.Process(self.process.pid).children(recursive=True)
+            children = warm.descendants(self.process.pid)
             self.process.send_signal(number)
             self.process.wait(30)
             wait_until(lambda: not any(map(is_running, children)), 20)
 
     def said(self, words):
+        """Return how often its log has these words."""
         return self.log.read_text().count(words)
 
 
 class Fleet:
-    def __init__(self, folder, database=None):
-        self.folder, self.database = folder, database
+    """An aggregator and its agents. Without `real_processes` they are forked from a warm server, as commands are."""
+
+    def __init__(self, folder, database=None, real_processes=True):
+        self.folder = folder
+        self.database = database
+        self.real_processes = real_processes
         self.port, self.join_port, self.replica_port = free_ports(3)
-        self.aggregator = Service(folder, "aggregator", "aggregator")
-        self.services = [self.aggregator]
+        self.services = []
+        self.aggregator = self.add_service("aggregator", "aggregator")
 
     def __enter__(self):
         return self
@@ -88,12 +86,19 @@ class Fleet:
             print(logs[-20_000:])
         assert "Traceback" not in logs
 
+    def add_service(self, kind, name):
+        """Return a new service, with no config yet. It is stopped with the fleet."""
+        service = Service(self.folder, kind, name, self.real_processes)
+        self.services.append(service)
+        return service
+
     def logs(self):
         return "".join(service.log.read_text() for service in self.services if service.log.exists())
 
     def start(self, config='level = "quick"', policy=None):
-        shared = f'database = "{self.database}"\nreplicas = ["127.0.0.1:{self.replica_port}"]'
-        config = f"{shared}\n{config}" if self.database else config
+        """Set up the aggregator, start it and apply the tests' policy."""
+        if self.database:
+            config = f'database = "{self.database}"\nreplicas = ["127.0.0.1:{self.replica_port}"]\n{config}'
         self.aggregator.config.write_text(f'address = "127.0.0.1:{self.port}"\njoin_port = {self.join_port}\n{config}')
         assert ctxcert("aggregator", "init", *self.aggregator.where).status == 0
         self.start_aggregator()
@@ -106,31 +111,28 @@ class Fleet:
         wait_until(lambda: self.aggregator.said("aggregator ready") > before)
 
     def add_replica(self, config='level = "quick"'):
-        """Started, as docs/replicas.md says."""
-        replica = Service(self.folder, "aggregator", f"replica{len(self.services)}")
-        self.services.append(replica)
+        """Start a second aggregator on the same database, as docs/replicas.md says."""
+        replica = self.add_service("aggregator", f"replica{len(self.services)}")
         replica.state.mkdir(mode=0o700)
         shutil.copy(self.aggregator.state / "authority.pem", replica.state)
         replica.address = f"127.0.0.1:{self.replica_port}"
         known = f'database = "{self.database}"\nreplicas = ["127.0.0.1:{self.port}", "{replica.address}"]'
-        replica.config.write_text(f'address = "{replica.address}"\njoin_port = {free_ports(1)[0]}\n{known}\n{config}')
+        replica.config.write_text(f'address = "{replica.address}"\njoin_port = {free_port()}\n{known}\n{config}')
         replica.start()
         wait_until(lambda: replica.said("aggregator ready"))
         return replica
 
     def agent(self, name, url, backend="raw = true", top="", interval_s=0.3):
-        """Joined, and not yet started."""
-        agent = Service(self.folder, "agent", name)
-        self.services.append(agent)
+        """Return an agent that has joined and is not yet started. `backend` and `top` are lines for its config."""
+        agent = self.add_service("agent", name)
         agent.config.write_text(f'check_interval_s = {interval_s}\n{top}\n[[backends]]\nurl = "{url}"\n{backend}\n')
         agent.joined = ctxcert("agent", "join", self.token(), "--name", name, *agent.where)
         assert agent.joined.status == 0, agent.joined.stderr
         return agent
 
     def token(self):
-        return self.call(
-            "CreateToken", admin_pb.CreateTokenRequest(role=ROLE_AGENT, uses=1, lifetime_s=600)
-        ).join_string
+        request = admin_pb.CreateTokenRequest(role=ROLE_AGENT, uses=1, lifetime_s=600)
+        return self.call("CreateToken", request).join_string
 
     def command(self, *arguments):
         return ctxcert(*arguments, "--state-dir", self.aggregator.state)
@@ -139,7 +141,7 @@ class Fleet:
         return json.loads(self.command(*arguments, "--json").stdout)
 
     def call(self, method, request, on=None):
-        """For polling, where a process for each look would starve the fleet."""
+        """Call the admin service directly. For polling, where a process for each look would starve the fleet."""
         options = [("grpc.use_local_subchannel_pool", 1)]
         with grpc.insecure_channel(f"unix:{(on or self.aggregator).state}/admin.sock", options) as channel:
             return getattr(AdminServiceStub(channel), method)(request, timeout=30)
@@ -160,11 +162,13 @@ class Fleet:
         return rows(self.database or self.aggregator.state / "ctxcert.db", statement)
 
     def stored(self):
+        """Return the ids of the stored samples."""
         return {f"{run}/{index}" for run, index in self.rows("SELECT run_id, position FROM samples")}
 
     def check_evidence(self):
-        """Every run has all the samples that its agent took, once each, and records rest on such runs alone."""
-        stored, whole = self.stored(), set()
+        """Check that every run has all the samples that its agent took, once each, and that records use no others."""
+        stored = self.stored()
+        whole = set()
         for run, ending in self.rows("SELECT id, ending FROM runs WHERE ending IS NOT NULL AND void = 0"):
             taken = {f"{run}/{index}" for index in range(RunEnd.FromString(ending).sample_count)}
             assert taken == {each for each in stored if each.startswith(run)}
@@ -175,65 +179,3 @@ class Fleet:
             assert len(used) == len(set(used))
             assert set(used) <= whole
             assert not record.HasField("interruption")
-
-
-class Relay:
-    """A network between an agent and the aggregator, which can be cut."""
-
-    def __init__(self, port):
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        self._port, self._open, self.is_cut = port, [], False
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def cut(self):
-        self.is_cut = True
-        for end in self._open:
-            with contextlib.suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)
-
-    def close(self):
-        self.cut()
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
-
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                near = self._listener.accept()[0]
-                far = socket.socket()
-                if self.is_cut or far.connect_ex(("127.0.0.1", self._port)):
-                    near.close()
-                    far.close()
-                    continue
-                self._open += [near, far]
-                for ends in ((near, far), (far, near)):
-                    threading.Thread(target=self._pump, args=ends, daemon=True).start()
-
-    @staticmethod
-    def _pump(source, sink):
-        with contextlib.suppress(OSError):
-            while data := source.recv(65536):
-                sink.sendall(data)
-        with contextlib.suppress(OSError):
-            sink.shutdown(socket.SHUT_RDWR)
-        source.close()
-
-
-@contextlib.contextmanager
-def small_disk(path):
-    """A file system of its own at `path`, and a function that fills it. Needs root."""
-    path.mkdir()
-    if os.geteuid() or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m,mode=700", "tmpfs", path]).returncode:
-        raise PermissionError("cannot mount a small file system")
-
-    def fill():
-        with contextlib.suppress(OSError), (path / "filler").open("ab", buffering=0) as filler:
-            while filler.write(bytes(4096)):
-                pass
-
-    try:
-        yield fill, (path / "filler").unlink
-    finally:
-        subprocess.run(["umount", "--lazy", path], check=True)

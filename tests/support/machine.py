@@ -7,10 +7,18 @@ from ctxcert.v1.fact_pb2 import FactSource
 from ctxcert_agent.hardware.host import Host
 from ctxcert_agent.hardware.inventory import describe_for, describe_host
 
-MIB, GIB = 2**20, 2**30
+MIB = 2**20
+GIB = 2**30
 # Above the kernel's largest pid, so that no real process is taken for one of these.
-BACKEND, OTHER = 5_000_001, 5_000_002
-NOT_SUPPORTED, NO_PERMISSION, NO_DRIVER, NO_LIBRARY, LOST, MISMATCH = "!3", "!4", "!9", "!12", "!15", "!18"
+BACKEND = 5_000_001
+OTHER = 5_000_002
+# NVML's error codes, as the stub's files spell them.
+NOT_SUPPORTED = "!3"
+NO_PERMISSION = "!4"
+NO_DRIVER = "!9"
+NO_LIBRARY = "!12"
+LOST = "!15"
+MISMATCH = "!18"
 
 
 def values(facts):
@@ -53,7 +61,7 @@ class Machine:
         self.link("proc/self/ns/pid", "pid:[4026532500]")
 
     def process(self, pid=BACKEND, nodes=(), fdinfo="", comm="llama-server"):
-        """With `nodes=None` its descriptors cannot be read, as when another user owns it."""
+        """Add a process. With `nodes=None` its descriptors cannot be read, as when another user owns it."""
         self.write(f"proc/{pid}", comm=comm)
         if nodes is not None:
             for number, node in enumerate(["/dev/null", *nodes]):

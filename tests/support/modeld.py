@@ -97,11 +97,16 @@ class Replay(ModeldServer):
 
 class ScriptedModeld(ModeldServer):
     def __init__(self, window=4096, engine="llama", device="system", layers_up_to=1 << 30, tokens_per_message=1):
-        self.window, self.engine, self.device = window, engine, device
+        self.window = window
+        self.engine = engine
+        self.device = device
         self.layers_up_to = layers_up_to  # a larger window moves layers to the CPU
         self.tokens_per_message = tokens_per_message
-        self.active, self.held, self.busy = None, False, False
-        self.prefix, self.resident = [], 0
+        self.active = None
+        self.held = False
+        self.busy = False
+        self.prefix = []
+        self.resident = 0
         super().__init__()
 
     def answer(self, method, request, metadata):
@@ -118,18 +123,26 @@ class ScriptedModeld(ModeldServer):
         return {"instance_id": "one", "ready": True, "backend": self.engine}
 
     def Status(self, request):
-        return {"state": "Busy" if self.busy else "Ready" if self.active else "Empty", "active": self.active}
+        if self.busy:
+            state = "Busy"
+        elif self.active:
+            state = "Ready"
+        else:
+            state = "Empty"
+        return {"state": state, "active": self.active}
 
     def ListModels(self, request):
-        return {"models": [{"name": "scripted", "type": self.engine, "digest": "ab" * 32 * (self.engine == "llama")}]}
+        digest = "ab" * 32 if self.engine == "llama" else ""
+        return {"models": [{"name": "scripted", "type": self.engine, "digest": digest}]}
 
     def Describe(self, request):
         asked = request["config"].get("NumCtx") or self.window
         info = {"model_max_context": 8192, "planner_effective_context": 8192, "device_kind": self.device}
         info |= {"effective_context": min(asked, self.window), "hot_context_tokens": min(asked, self.window)}
         info |= {"weights_bytes": 10**8, "kv_bytes_per_token": 1000, "usable_bytes": 10**9}
-        on_gpu = self.device == "gpu" and self.engine == "llama"
-        return info | ({"resolved_gpu_layers": 31 if asked <= self.layers_up_to else 24} if on_gpu else {})
+        if self.device == "gpu" and self.engine == "llama":
+            info["resolved_gpu_layers"] = 31 if asked <= self.layers_up_to else 24
+        return info
 
     def OpenSession(self, request):
         identity = {key: request[key] for key in ("model_name", "type", "config")}
@@ -137,7 +150,8 @@ class ScriptedModeld(ModeldServer):
             raise GRPCError(Status.FAILED_PRECONDITION, "model_busy: the slot is busy")
         if self.active not in (None, identity):
             raise GRPCError(Status.FAILED_PRECONDITION, "model_switch_required: the slot must be switched")
-        self.active, self.held = identity, True
+        self.active = identity
+        self.held = True
         return {"handle": "one/1/1"}
 
     def CloseSession(self, request):
@@ -146,7 +160,8 @@ class ScriptedModeld(ModeldServer):
     def UnloadModel(self, request):
         if self.held:
             raise GRPCError(Status.FAILED_PRECONDITION, "model_busy: the slot is busy")
-        self.active, self.prefix = None, []
+        self.active = None
+        self.prefix = []
 
     def _within_window(self, tokens):
         if tokens > (self.active["config"]["NumCtx"] or self.window):
@@ -173,4 +188,5 @@ class ScriptedModeld(ModeldServer):
         return [{"text": "." * min(tokens, self.tokens_per_message)}] * max(1, tokens // self.tokens_per_message)
 
     def ExplainContext(self, request):
-        return {"ResidentTokens": self.resident, "deferred_prefill_tokens": self.resident * (self.engine != "llama")}
+        deferred = 0 if self.engine == "llama" else self.resident
+        return {"ResidentTokens": self.resident, "deferred_prefill_tokens": deferred}

@@ -11,17 +11,20 @@ from pathlib import Path
 import psycopg
 
 from tests.support.command import wait_until
-from tests.support.fleet_processes import free_ports
+from tests.support.network import free_port
 
 
 class Postgres:
     def __init__(self, initdb, *settings):
-        self._programs, self._settings = Path(initdb).resolve().parent, settings
+        self._programs = Path(initdb).resolve().parent
+        self._settings = settings
         self._folder = Path(tempfile.mkdtemp(prefix="postgres-", dir="/tmp"))
         self._user = {"user": "nobody"} if os.geteuid() == 0 else {}  # it refuses to be root
         if self._user:
             shutil.chown(self._folder, "nobody")
-        [self.port], self._numbers, self._process = free_ports(1), itertools.count(), None
+        self.port = free_port()
+        self._numbers = itertools.count()
+        self._process = None
 
     def __enter__(self):
         options = ["--no-sync", "--auth=trust", "--username=test", "--encoding=UTF8", "--locale=C"]
@@ -41,7 +44,7 @@ class Postgres:
         wait_until(self._answers)
 
     def stop(self, number=signal.SIGINT):
-        """SIGQUIT is a crash: the next start recovers from the log."""
+        """Stop the server. SIGQUIT is a crash: the next start recovers from the log."""
         if self._process.poll() is None:
             self._process.send_signal(number)
             self._process.wait(60)

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import socket
+import struct
 import threading
 import time
 from collections.abc import Callable
@@ -67,13 +68,25 @@ class Scripted(ThreadingHTTPServer):
         self.first_seen = {}
         self.loaded = False
         self.closing = threading.Event()
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
 
     def die(self):
         if not self.closing.is_set():
             self.closing.set()
             self.shutdown()
             self.socket.close()
+
+    def shutdown_request(self, request):
+        """Wait for the client to close, and then reset the connection, so that no socket lingers in TIME_WAIT.
+
+        The agent reads the host's whole table of sockets to find a backend's process. With thousands left over from
+        earlier tests, that took more time than everything else in a test.
+        """
+        with contextlib.suppress(OSError):
+            request.settimeout(1)  # a client that reads up to the end of the connection gets an ordinary close
+            if request.recv(1) == b"":
+                request.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        request.close()
 
     def handle_error(self, request, client_address):
         pass  # clients hang up on late turns
@@ -85,6 +98,7 @@ class Scripted(ThreadingHTTPServer):
         return "§" * self.script.template_tokens + "".join(f"<{m['role'][0]}>{m['content']}<>" for m in messages)
 
     def reuse(self, turn):
+        """Return how many tokens of the prompt come from the cache."""
         cache = self.script.cache
         if cache == "off" or (cache == "no_history" and len(turn.messages) > 2 and turn.prompt not in self.cached):
             return 0
@@ -92,14 +106,19 @@ class Scripted(ThreadingHTTPServer):
         return min(longest, len(turn.prompt) - 1)
 
     def answer(self, turn, system):
+        """Return the tokens that the model would write: a probe's value, filler for a timed turn, or OK."""
         asked = re.search(r"value of (\w+)\?", turn.messages[-1]["content"])
         if not asked:
-            return ["."] * (self.script.stop_after or turn.cap + 1) if turn.is_timed else ["OK"]
+            if not turn.is_timed:
+                return ["OK"]
+            return ["."] * (self.script.stop_after or turn.cap + 1)
         if self.script.cache == "stale":
             system = self.first_seen.setdefault((system[:20], len(system)), system)
-        name, steps = asked[1], 0
+        name = asked[1]
+        steps = 0
         while found := re.search(rf"^{name} = (\w+)$", system, re.M):
-            name, steps = found[1], steps + 1
+            name = found[1]
+            steps += 1
             if name.isdigit():
                 return list(name) if self.script.reads(system, found.start() / len(system), steps) else ["dunno"]
         return ["dunno"]
@@ -130,10 +149,13 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/v1/chat/completions" or (self.path == "/api/chat" and script.dialect == "ollama"):
             return self.chat(body)
         answer = self.routes(body).get(self.path)
-        return self.reply(answer()) if answer else self.reply({"error": {"message": "not found"}}, 404)
+        if not answer:
+            return self.reply({"error": {"message": "not found"}}, 404)
+        return self.reply(answer())
 
     def routes(self, body):
-        server, script = self.server, self.server.script
+        server = self.server
+        script = server.script
         entry = {
             "llama-server": {"meta": {"size": script.weights_bytes, "n_ctx_train": 131072}},
             "vllm": {"owned_by": "vllm", "max_model_len": script.window, "root": script.model_path},
@@ -177,7 +199,8 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(data)
 
     def chat(self, body):
-        server, script = self.server, self.server.script
+        server = self.server
+        script = server.script
         native = self.path == "/api/chat"
         if native and not body.get("messages"):
             server.loaded = body.get("keep_alive") != 0
@@ -198,12 +221,17 @@ class Handler(BaseHTTPRequestHandler):
         fault = script.on_turn(turn)
         if fault in self.REFUSALS:
             return self.reply(*self.REFUSALS[fault])
-        wait_s = 60 if fault == "hang" else fault if isinstance(fault, int | float) else 0
-        server.closing.wait(wait_s + (len(turn.prompt) - turn.reused) * script.prefill_ms_per_token / 1000)
+        wait_s = (len(turn.prompt) - turn.reused) * script.prefill_ms_per_token / 1000
+        if fault == "hang":
+            wait_s += 60
+        elif isinstance(fault, int | float):
+            wait_s += fault
+        server.closing.wait(wait_s)
         wanted = [("thinking", "hmm ")] * script.thinks_for + [("content", t) for t in server.answer(turn, system)]
         pieces = wanted[: min(cap, script.window - len(turn.prompt))]
         said = server.tokenize("<a>" + "".join(text for kind, text in pieces if kind == "content"))
-        server.cached = [*(server.cached if script.cache == "every" else []), turn.prompt + said]
+        kept = server.cached if script.cache == "every" else []
+        server.cached = [*kept, turn.prompt + said]
         reason = "length" if len(pieces) < len(wanted) else "stop"
         return self.stream(turn, pieces, reason, fault, native)
 
@@ -235,7 +263,10 @@ class Handler(BaseHTTPRequestHandler):
                 return self.fault(fault, send)
             delta = {"reasoning_content" if kind == "thinking" else kind: text}
             turn.first_output_at = turn.first_output_at or time.monotonic()
-            send({"message": {kind: text}, "done": False} if native else {"choices": [{"delta": delta}], "usage": None})
+            if native:
+                send({"message": {kind: text}, "done": False})
+            else:
+                send({"choices": [{"delta": delta}], "usage": None})
             time.sleep(script.decode_ms / 1000)
         if native:
             counts = {"prompt_eval_count": len(turn.prompt), "eval_count": len(pieces)}

@@ -27,17 +27,20 @@ def _judged(tiers):
 
 
 def record(sequence=1, tiers=2, lasts=timedelta(days=1), **changed):
-    """Certified for 4k with one tier, and for 8k with two."""
+    """Return a record, certified for 4k with one tier, and for 8k with two."""
     made = Record()
     made.CopyFrom(_judged(tiers))
     values = {"backend": "llama-server", "model_name": "m", "model_digest": "sha256:00"} | changed
     for name, fact in facts.known(FACT_SOURCE_BACKEND, **values).items():
         made.cell.facts[name].CopyFrom(fact)
-    made.node, made.sequence, made.cell.id = "a", sequence, facts.cell_id(made.cell)
+    made.node = "a"
+    made.sequence = sequence
+    made.cell.id = facts.cell_id(made.cell)
     made.expires_at.FromDatetime(datetime.now(UTC) + lasts)
     return made
 
 
 def answer(of, key=KEY, status=STATUS_VALID):
     envelope = signing.sign(key, signing.RECORD_TYPE, of.SerializeToString())
-    return answer_of(StoredRecord(of, envelope, status, "a reason" * (status != STATUS_VALID), False), current=True)
+    reason = "" if status == STATUS_VALID else "a reason"
+    return answer_of(StoredRecord(of, envelope, status, reason, False), current=True)

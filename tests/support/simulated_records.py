@@ -34,7 +34,9 @@ def _cell():
         kv_precision="f16",
         speculative="off",
     )
-    cell.shape.weights_bytes, cell.shape.unread_bytes, cell.shape.known_architecture = 5 * 2**30, 0, True
+    cell.shape.weights_bytes = 5 * 2**30
+    cell.shape.unread_bytes = 0
+    cell.shape.known_architecture = True
     cell.shape.cache_layers.add(count=40, key_elements=1024, value_elements=1024)
     return cell
 
@@ -42,36 +44,48 @@ def _cell():
 def _slowed(sample, run, slowness, rng):
     if sample.kind not in (pb.TURN_KIND_COLD, pb.TURN_KIND_WARM, pb.TURN_KIND_HISTORY, pb.TURN_KIND_NEW_SESSION):
         return sample
-    cold, size = sample.kind == pb.TURN_KIND_COLD, run.tier_tokens / 4096
+    cold = sample.kind == pb.TURN_KIND_COLD
+    size = run.tier_tokens / 4096
     scale = slowness * rng.uniform(0.9, 1.1)
     sample.caller = pb.CALLER_ACP
     sample.first_output_ms = scale * (9000 * size**1.4 if cold else 500 + 350 * size)
     sample.decode_ms_per_token = scale * (26 + 3.5 * size)
-    sample.prefill_ms, sample.decode_ms = 0.95 * sample.first_output_ms, 256 * sample.decode_ms_per_token
+    sample.prefill_ms = 0.95 * sample.first_output_ms
+    sample.decode_ms = 256 * sample.decode_ms_per_token
     sample.turn_ms = sample.first_output_ms + sample.decode_ms
     if cold and sample.first_output_ms > run.cold_cutoff.first_output_ms:
         for name in ("first_output_ms", "decode_ms_per_token", "prompt_tokens", "completion_tokens", "reused_tokens"):
             sample.ClearField(name)
-        sample.ending, sample.turn_ms = pb.ENDING_CANCELLED, run.cold_cutoff.first_output_ms
+        sample.ending = pb.ENDING_CANCELLED
+        sample.turn_ms = run.cold_cutoff.first_output_ms
     return sample
 
 
 @functools.cache
 def _judged(slowness, level):
-    rng, samples, runs, cell, profile = random.Random(1), [], [], _cell(), simulator.agentic()
+    rng = random.Random(1)
+    cell = _cell()
+    profile = simulator.agentic()
     model = simulator.Model(right=lambda tier, probe: 0.98)
-    while run := next_run(evidence := Evidence(cell, profile, level, samples, runs), climb_ladder(evidence)):
+    samples = []
+    runs = []
+    while True:
+        evidence = Evidence(cell, profile, level, samples, runs)
+        run = next_run(evidence, climb_ladder(evidence))
+        if not run:
+            return issue_record(evidence, "", simulator.NOW)
         run.id = f"run{len(runs)}"
-        samples = [*samples, *(_slowed(each, run, slowness, rng) for each in simulator.carry_out(run, model, rng))]
+        taken = [_slowed(sample, run, slowness, rng) for sample in simulator.carry_out(run, model, rng)]
+        samples = [*samples, *taken]
         runs = [*runs, PastRun(run)]
-    return issue_record(evidence, "", simulator.NOW)
 
 
 def record(node="gpu-1", model="coder-8b", slowness=1, level=LEVEL_FULL, sequence=1, age_days=0, **changed_facts):
-    """As it comes, certified for 16k: at 32k the cold turns are late, and 128k does not fit."""
+    """Return a record. By default it is certified for 16k: at 32k the cold turns are late, and 128k does not fit."""
     made = Record()
     made.CopyFrom(_judged(slowness, level))
-    made.node, made.sequence = node, sequence
+    made.node = node
+    made.sequence = sequence
     named = {"model_name": model, "backend": "llama-server", "contenox_version": "v1.0.0"} | changed_facts
     for name, fact in facts.known(FACT_SOURCE_BACKEND, **named).items():
         made.cell.facts[name].CopyFrom(fact)
@@ -83,7 +97,7 @@ def record(node="gpu-1", model="coder-8b", slowness=1, level=LEVEL_FULL, sequenc
 
 
 def hostile_record():
-    """Every text in it that another program, a node or an edited file can choose."""
+    """Return a record with HOSTILE in every text that another program, a node or an edited file can choose."""
     made = record(node=HOSTILE, model=HOSTILE, backend=HOSTILE, accelerator_model=HOSTILE, contenox_version=HOSTILE)
     made.latency_tier = made.confidence = made.hardware_class = made.provenance.ctxcert_version = HOSTILE
     made.summary = f"Certified: 16k ({HOSTILE}). Measuring stopped: {HOSTILE}."

@@ -6,14 +6,16 @@ It proves that our side of the exchange holds together, and nothing about conten
 import json
 import os
 import sys
-import urllib.error
-import urllib.request
 from pathlib import Path
 
 SETTINGS = Path(os.environ["HOME"]) / ".contenox" / "settings.json"
+CUT_OFF = "\u26a0\ufe0f  Cut off at 4096 tokens."
 
 
 def complete(chain_file, history):
+    """Send one turn to the backend, and yield the kind and the text of each piece of its answer."""
+    import urllib.request  # it takes longer than all the rest, and the set-up commands do not need it
+
     [task] = json.loads(Path(chain_file).read_text())["tasks"]
     settings = json.loads(SETTINGS.read_text())
     request = {
@@ -26,14 +28,19 @@ def complete(chain_file, history):
     url = settings["url"] + "/v1/chat/completions"
     with urllib.request.urlopen(urllib.request.Request(url, json.dumps(request).encode(), headers)) as response:
         for line in response:
-            # Like the real one, it passes over an error object inside a stream.
-            for choice in json.loads(line[6:]).get("choices", []) if line.startswith(b"data: {") else []:
-                if text := choice["delta"].get("reasoning_content"):
-                    yield "agent_thought_chunk", text
-                if text := choice["delta"].get("content"):
-                    yield "agent_message_chunk", text
-                if choice.get("finish_reason") == "length":
-                    yield "agent_message_chunk", "\u26a0\ufe0f  Cut off at 4096 tokens."
+            if line.startswith(b"data: {"):
+                yield from pieces_of(json.loads(line.removeprefix(b"data: ")))
+
+
+def pieces_of(event):
+    # Like the real one, it passes over an error object inside a stream.
+    for choice in event.get("choices", []):
+        if text := choice["delta"].get("reasoning_content"):
+            yield "agent_thought_chunk", text
+        if text := choice["delta"].get("content"):
+            yield "agent_message_chunk", text
+        if choice.get("finish_reason") == "length":
+            yield "agent_message_chunk", CUT_OFF
 
 
 def send(**message):
@@ -50,14 +57,16 @@ def acp():
             sessions[result["sessionId"]] = []
         elif call["method"] == "session/prompt":
             session = call["params"]["sessionId"]
-            history, answer = sessions[session], ""
+            history = sessions[session]
+            answer = ""
             history.append({"role": "user", "content": call["params"]["prompt"][0]["text"]})
             print("level=INFO", "x" * 100_000, file=sys.stderr, flush=True)  # blocks unless it is drained
             try:
                 for kind, text in complete(os.environ["CONTENOX_ACP_CHAIN_PATH"], history):
                     update = {"sessionUpdate": kind, "content": {"type": "text", "text": text}}
                     send(method="session/update", params={"sessionId": session, "update": update})
-                    answer += text if kind == "agent_message_chunk" and text[0] != "\u26a0" else ""
+                    if kind == "agent_message_chunk" and text != CUT_OFF:
+                        answer += text
             except Exception as error:
                 send(id=call["id"], error={"code": -32603, "message": str(error)})
                 continue

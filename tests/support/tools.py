@@ -7,7 +7,7 @@ import pytest
 
 
 def need(program):
-    """Its path. Without it the test is skipped, except where .ci/run has promised to install everything."""
+    """Return a program's path. Without it the test is skipped, or fails where .ci/run has installed everything."""
     if path := shutil.which(program):
         return path
     if os.environ.get("CTXCERT_REQUIRE_TOOLS"):

@@ -9,6 +9,7 @@ process trees, users or imports needs a real process.
 """
 
 import atexit
+import contextlib
 import functools
 import os
 import shlex
@@ -18,6 +19,8 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+
+import psutil
 
 HERE = Path(__file__).parent
 # Python or a library reads these at start-up, and a forked process is past that.
@@ -46,11 +49,29 @@ def command():
         return _start_servers()
 
 
+def descendants(pid):
+    """Return all that a process has started. What was forked for a launcher counts as that launcher's child."""
+    found = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        found += psutil.Process(pid).children()
+    with contextlib.suppress(FileNotFoundError, psutil.NoSuchProcess):
+        forked = (_folder() / f"{pid}.pid").readlink()
+        found.append(psutil.Process(int(forked.name)))
+    for child in list(found):
+        found += descendants(child.pid)
+    return found
+
+
+@functools.cache
+def _folder():
+    folder = Path(tempfile.mkdtemp(prefix="warm-", dir="/tmp"))  # the path of a socket may not be long
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
 @functools.cache
 def _start_servers():
-    folder = Path(tempfile.mkdtemp(prefix="warm-", dir="/tmp"))  # the path of a socket may not be long
-    atexit.register(shutil.rmtree, folder)
-
+    folder = _folder()
     python = folder / "python"
     python.write_text(
         "#!/bin/sh\n"

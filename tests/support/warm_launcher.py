@@ -16,6 +16,7 @@ def main():
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(address)
     request = {
+        "pid": os.getpid(),
         "arguments": arguments,
         "environment": dict(os.environ),
         "directory": os.getcwd(),  # noqa: PTH109 (pathlib is slow to import)

@@ -95,15 +95,15 @@ def fork_program(connection):
         os.dup2(stream, number)
         os.close(stream)
 
+    os.setsid()
     pid = os.fork()
     if pid:
         try:
-            watch_program(pid, connection)
+            watch_program(pid, request["pid"], connection)
         finally:
             os._exit(0)
 
     connection.close()
-    os.setsid()
     os.chdir(request["directory"])
     os.umask(request["umask"])
     os.environ.clear()
@@ -111,17 +111,19 @@ def fork_program(connection):
     return request["arguments"]
 
 
-def watch_program(pid, connection):
+def watch_program(pid, launcher_pid, connection):
     """Tell the launcher the program's pid and then its exit status. Once the launcher is gone, kill what is left."""
+    pid_file = Path(sys.argv[2]).with_name(f"{launcher_pid}.pid")  # for warm.descendants
 
-    def kill_with_launcher():
+    def end_with_launcher():
         with contextlib.suppress(OSError):
             connection.recv(1)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(pid, signal.SIGKILL)
+        pid_file.unlink(missing_ok=True)
+        os.killpg(0, signal.SIGKILL)  # this process too
 
     os.closerange(0, 3)  # or the readers of these streams would wait for this process too
-    killer = threading.Thread(target=kill_with_launcher)
+    pid_file.symlink_to(str(pid))  # a link, because it is written in one step
+    killer = threading.Thread(target=end_with_launcher)
     killer.start()
     with contextlib.suppress(OSError):
         connection.sendall(b"%d\n" % pid)
