@@ -2,16 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint stubs
+.PHONY: demo test test-all go-cache lint stubs
 
 demo: .venv/demo.stamp
 	$(BIN)/ctxcert certify --demo
 
-# Engines want the processor to themselves; the other tests mostly wait, so they run side by side.
-test: .venv/dev.stamp
-	$(BIN)/python -m compileall -q shared agent aggregator cli
-	$(BIN)/pytest -q -n 4 -m "not engine"
-	$(BIN)/pytest -q -m engine
+# Four processes, since many tests mostly wait. Those marked `alone` want every core, and run afterwards.
+test:
+	$(MAKE) --no-print-directory --jobs=2 .venv/dev.stamp go-cache
+	$(BIN)/python -m compileall -q shared agent aggregator cli tests/support
+	$(BIN)/pytest -q -n 4 --dist worksteal -m "not alone"
+	$(BIN)/pytest -q -m alone
+
+# Also the tests marked `long`, and those on PostgreSQL.
+test-all:
+	CTXCERT_LONG_TESTS=1 $(MAKE) --no-print-directory test
+
+# With a cold cache, Go takes a minute to compile gRPC. Here that happens while pip installs. Tests report any failure.
+go-cache:
+	@cd clients/go && go build -buildvcs=false -o /dev/null ./example 2>/dev/null || true
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

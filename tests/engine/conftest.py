@@ -1,8 +1,11 @@
-"""Real engines on the demo model. Each gets a home of its own and listens on loopback."""
+"""Real engines on the demo model. Each gets a home of its own and listens on loopback.
+
+An engine's threads spin while they wait for each other, which is very slow on a busy machine. So an engine gets one
+thread, and runs beside other tests. Tests of Ollama and modeld, which choose their own threads, are marked `alone`.
+"""
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 import urllib.request
@@ -11,12 +14,17 @@ import pytest
 
 from ctxcert_cli.demo.model import demo_model
 from tests.support.command import wait_until
+from tests.support.network import free_port
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "engine":
             item.add_marker(pytest.mark.engine)
+            if {"ollama", "modeld"} & set(item.fixturenames):
+                item.add_marker(pytest.mark.alone)
+    # They take longest, so they start first.
+    items.sort(key=lambda item: item.get_closest_marker("engine") is None)
 
 
 def program(variable):
@@ -55,11 +63,6 @@ def start(tmp_path):
         process.communicate()
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def when_ready(url, path):
     def answers():
         with contextlib.suppress(OSError), urllib.request.urlopen(url + path, timeout=5):
@@ -72,7 +75,7 @@ def when_ready(url, path):
 def embedded(start, model):
     def serve(window, *flags, model=model):
         command = [sys.executable, "-m", "ctxcert_cli.demo.engine", "--model", model, "--alias", "smol"]
-        return start(*command, "--ctx-size", window, "--threads", 2, *flags).stdout.readline().decode().strip()
+        return start(*command, "--ctx-size", window, "--threads", 1, *flags).stdout.readline().decode().strip()
 
     return serve
 
@@ -81,7 +84,8 @@ def embedded(start, model):
 def llama_server(start, model):
     def serve(*flags):
         port = free_port()
-        start(program("LLAMA_SERVER_BIN"), "-m", model, "--host", "127.0.0.1", "--port", port, "--offline", *flags)
+        options = ["--host", "127.0.0.1", "--port", port, "--offline", "--threads", 1]
+        start(program("LLAMA_SERVER_BIN"), "-m", model, *options, *flags)
         return when_ready(f"http://127.0.0.1:{port}", "/health")
 
     return serve
@@ -103,7 +107,7 @@ def ollama(start, model, tmp_path):
 
 @pytest.fixture
 def modeld(start, model, tmp_path):
-    """Its data root, which holds its lease."""
+    """Start modeld and return its data root, which holds its lease."""
     root = tmp_path / "modeld"
     (root / "models" / "smol").mkdir(parents=True)
     (root / "models" / "smol" / "model.gguf").symlink_to(model)

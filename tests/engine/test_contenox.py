@@ -15,7 +15,7 @@ def rows(result, kind):
 
 
 def routing_chain(folder):
-    """Like the stock chains, it first asks the model what kind of request this is."""
+    """Write a chain that, like the stock chains, first asks the model what kind of request this is."""
     chain = json.loads(OUR_CHAIN.read_text())
     branches = [{"operator": "equals", "when": "code", "goto": "answer"}, {"operator": "default", "goto": "answer"}]
     route = {"id": "route", "handler": "route", "system_instruction": "Classify the request as code or other."}
@@ -37,7 +37,8 @@ def test_on_llama_server_long_lived_and_one_shot(request, generation, llama_serv
 
 
 def test_an_api_key_goes_through_v1_and_is_refused_for_v036(contenox, contenox_v036, scripted, certify):
-    url, key = scripted(api_key="hunter2", thinks_for=3).url, ["--api-key-env", "KEY"]
+    url = scripted(api_key="hunter2", thinks_for=3).url
+    key = ["--api-key-env", "KEY"]
 
     new, old = (certify(url, "--contenox", each, *key, env={"KEY": "hunter2"}) for each in (contenox, contenox_v036))
 

@@ -1,3 +1,5 @@
+"""The demo's own engine, and the gates that a real engine fails."""
+
 import os
 import subprocess
 import sys
@@ -14,6 +16,7 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.long
+@pytest.mark.alone
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path, model, monkeypatch):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)
@@ -21,7 +24,8 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path, model, monkey
     monkeypatch.chdir(tmp_path)
 
     env = {"PYTHONPATH": str(tmp_path / "site"), "PATH": os.defpath}
-    result = ctxcert("certify", "--demo", "--tiers", "512", "--state-dir", "state", "--json", env=env)
+    options = ["--demo", "--tiers", "512", "--state-dir", "state", "--json"]
+    result = ctxcert("certify", *options, env=env, real_process=True)
 
     record = result.record
     assert (result.status, record["provisional_context"], record["certified_context"]) == (0, 512, 0)
@@ -31,7 +35,8 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path, model, monkey
 
 
 def test_a_small_window_fails_clamp_and_a_tighter_budget_lowers_the_tier(embedded, certify):
-    url, ladder = embedded(1536), {"tiers": [512, 1536, 4096]}
+    url = embedded(1536)
+    ladder = {"tiers": [512, 1536, 4096]}
 
     loose = certify(url, policy=ladder)
     budget = loose.tier(512)["cold"]["first_output_ms"]["p95"] + 1

@@ -5,14 +5,10 @@ import shutil
 import subprocess
 import sys
 
-import pytest
-
 from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.certificate_pb2 import STATUS_STALE
 from tests.support.command import wait_until
-from tests.support.fleet_processes import free_ports
-
-pytestmark = pytest.mark.engine
+from tests.support.network import free_port
 
 
 @contextlib.contextmanager
@@ -23,21 +19,22 @@ def engine_on(model, port):
 
 
 def real_cell(fleet):
-    return Cell.FromString(next(iter(fleet.rows("SELECT cell FROM cells WHERE node = 'real'")), [b""])[0])
+    """Return the cell on the real engine, or an empty one while the engine is away."""
+    for (data,) in fleet.rows("SELECT cell FROM cells WHERE node = 'real'"):
+        return Cell.FromString(data)
+    return Cell()
 
 
-def test_a_changed_model_file_is_stale_at_the_next_check_and_is_certified_again(fleet, scripted):
-    from ctxcert_cli.demo.model import demo_model
-
-    model = shutil.copy(demo_model(), fleet.folder / "model.gguf")
+def test_a_changed_model_file_is_stale_at_the_next_check_and_is_certified_again(fleet, scripted, model):
+    model = shutil.copy(model, fleet.folder / "model.gguf")
     fleet.start(policy={"tiers": [512]})
-    [port] = free_ports(1)
+    port = free_port()
     with engine_on(model, port) as url:
         for name, backend in (("real", url), ("b", scripted().url), ("c", scripted().url)):
             fleet.agent(name, backend, interval_s=2).start()
         wait_until(lambda: len(fleet.valid()) == 3, 120)
-        before = fleet.valid()[-1]
-        assert (before.node, before.provisional_context) == ("real", 512)
+        [before] = [each for each in fleet.valid() if each.node == "real"]
+        assert before.provisional_context == 512
 
         with model.open("ab") as file:
             file.write(bytes(32))

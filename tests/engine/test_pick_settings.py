@@ -15,11 +15,9 @@ from tests.engine.conftest import program
 from tests.support.command import ctxcert, write_policy
 from tests.support.signed_records import record
 
-pytestmark = pytest.mark.engine
-
 
 def shell_with(contenox, home):
-    """A user's shell, whose contenox has never been set up."""
+    """Return a function that runs lines in a user's shell, whose contenox has never been set up."""
     (home / "bin").mkdir(parents=True)
     (home / ".contenox").mkdir()
     (home / "bin" / "contenox").symlink_to(contenox)
@@ -42,12 +40,14 @@ def chain_in(folder, **changes):
 
 @pytest.mark.timeout(900)
 async def test_with_the_settings_from_pick_modeld_opens_the_certified_window(modeld, tmp_path):
-    contenox, state = program("CONTENOX_V036_BIN"), ["--state-dir", tmp_path / "state"]
+    contenox = program("CONTENOX_V036_BIN")
+    state = ["--state-dir", tmp_path / "state"]
     policy = write_policy(tmp_path, {"tiers": [512], "quality.floor": 0.4, "quality.keep": 0.5})
     certified = ctxcert("certify", "--url", modeld, "--contenox", contenox, "--policy", policy, *state, timeout=800)
     assert "Certified: 512" in certified.stdout, certified.stdout
     settings = ctxcert("pick", "--context", 512, "--settings", *state).stdout
-    run, turn = shell_with(contenox, tmp_path / "user"), f"contenox run --chain {chain_in(tmp_path)} --input Hello"
+    run = shell_with(contenox, tmp_path / "user")
+    turn = f"contenox run --chain {chain_in(tmp_path)} --input Hello"
     setup = [
         f"contenox backend add local --type llama --url {modeld}/models",
         "contenox config set default-provider llama",
@@ -69,7 +69,8 @@ async def test_with_the_settings_from_pick_modeld_opens_the_certified_window(mod
     ("variable", "command"), [("CONTENOX_BIN", "chat --chain {} --"), ("CONTENOX_V036_BIN", "run --chain {} --input")]
 )
 def test_the_chains_limit_keeps_a_longer_prompt_from_a_wider_server(variable, command, scripted, tmp_path):
-    backend, run = scripted(window=32768), shell_with(program(variable), tmp_path / "user")
+    backend = scripted(window=32768)
+    run = shell_with(program(variable), tmp_path / "user")
     settings = settings_for(record(model_name="scripted", window_tokens=32768))
     chain = chain_in(tmp_path, token_limit=int(re.search(r'"token_limit": (\d+)', settings)[1]))
     run(f"contenox backend add b --type vllm --url {backend.url}", "contenox config set default-provider vllm")
