@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 import grpc
 import structlog
 
+from ctxcert.abilities import abilities_of
 from ctxcert.text.times import stamp
 from ctxcert.v1.agent_service_pb2 import Ack, AgentMessage, AggregatorMessage, Hello, Inventory, Welcome
 from ctxcert.v1.agent_service_pb2_grpc import AgentServiceServicer
@@ -59,7 +60,7 @@ class Agents(AgentServiceServicer):
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"{caller.name} may not speak for {hello.node[:64]}")
         if not caller.name:
             await nodes.add_local(self._store, hello.node)
-        session = Session(process=hello.process, enrolment=caller.enrolment)
+        session = Session(process=hello.process, enrolment=caller.enrolment, abilities=abilities_of(hello))
         earlier = self._sessions.get(hello.node)
         has_rival = earlier is not None and earlier.process != hello.process
         if not has_rival:  # the place is taken with no await in between, so that two cannot both find it free

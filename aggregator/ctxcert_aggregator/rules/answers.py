@@ -1,5 +1,6 @@
 """Wording a record and its status as an answer for readers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ctxcert.answers.lifecycle import carried_over, claim_of
@@ -12,6 +13,7 @@ from ctxcert.v1.certificate_pb2 import STATUS_REVOKED, STATUS_STALE, STATUS_VALI
 from ctxcert.v1.envelope_pb2 import Envelope
 from ctxcert.v1.policy_pb2 import Profile
 from ctxcert.v1.record_pb2 import VERDICT_FAIL, Record
+from ctxcert_aggregator.rules.skew import too_old_sentence
 from ctxcert_aggregator.rules.staleness import CELL_CHANGED
 
 
@@ -83,9 +85,12 @@ def _state_of(record: Record) -> pb.State.ValueType:
     return pb.STATE_INCONCLUSIVE
 
 
-def unmeasured(node: str, cell: Cell, profile: Profile) -> Answer:
-    """Return the answer for a cell that has no record and no predecessor."""
-    return about(never_measured(), node, cell, profile.name)
+def unmeasured(node: str, cell: Cell, profile: Profile, missing_abilities: Sequence[str]) -> Answer:
+    """Return the answer for a cell that has no record and no predecessor. It says so if the agent is too old."""
+    answer = about(never_measured(), node, cell, profile.name)
+    if missing_abilities:
+        answer.reason = too_old_sentence(profile.name, missing_abilities)
+    return answer
 
 
 def inherited(node: str, cell: Cell, profile: Profile, predecessor: StoredRecord) -> Answer:

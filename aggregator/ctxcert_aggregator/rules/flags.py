@@ -9,6 +9,7 @@ from ctxcert.text.times import format_moment
 from ctxcert.v1.agent_service_pb2 import Inventory
 from ctxcert.v1.certificate_pb2 import Flag
 from ctxcert_aggregator.rules.queue import Job
+from ctxcert_aggregator.rules.skew import too_old_sentence
 
 _SILENCE = timedelta(minutes=15)
 _LONG_DEFERRAL = timedelta(hours=24)
@@ -28,7 +29,7 @@ class LastReport:
 
 def node_flags(report: LastReport, jobs: Sequence[Job], now: datetime) -> list[Flag]:
     """Return the flags of one node, given its jobs."""
-    found = [*_of_agent(report, now), *_of_jobs(jobs, now)]
+    found = [*_of_agent(report, now), *_of_profiles(jobs), *_of_jobs(jobs, now)]
     return [Flag(code=code, sentence=sentence) for code, sentence in found]
 
 
@@ -55,6 +56,16 @@ def _of_inventory(inventory: Inventory) -> _Findings:
     for backend in inventory.backends:
         for problem in backend.problems:
             yield "backend", f"{backend.name}: {problem.message}"
+
+
+def _of_profiles(jobs: Sequence[Job]) -> _Findings:
+    """Yield one flag for each profile that the agent is too old for, however many cells wait."""
+    missing_by_profile: dict[str, set[str]] = {}
+    for job in jobs:
+        if job.missing_abilities:
+            missing_by_profile.setdefault(job.profile_name, set()).update(job.missing_abilities)
+    for profile_name, missing in sorted(missing_by_profile.items()):
+        yield "too_old", too_old_sentence(profile_name, sorted(missing))
 
 
 def _of_jobs(jobs: Sequence[Job], now: datetime) -> _Findings:

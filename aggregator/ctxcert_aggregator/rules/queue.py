@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
+from ctxcert.abilities import UNSTATED
 from ctxcert.text.times import format_moment
 from ctxcert.v1.policy_pb2 import Level
 from ctxcert_aggregator.rules.jobs import ATTENDED, CAUSES
+from ctxcert_aggregator.rules.skew import too_old_reason
 from ctxcert_aggregator.rules.windows import Span, Window, span, windows_for
 
 
@@ -19,6 +21,7 @@ class NodeStatus:
     labels: dict[str, str] = field(default_factory=dict)
     paused: bool = False
     blocked_reason: str = ""  # why its agent takes no work
+    abilities: frozenset[str] = UNSTATED
     is_ours: bool = True  # False where another replica answers for it
 
 
@@ -39,6 +42,7 @@ class Job:
     needs_window: bool = False  # a run locks the backend's users out
     ignores_windows: bool = False
     outage: str = ""
+    missing_abilities: Sequence[str] = ()  # what it needs and its node's agent lacks
     unjudged: bool = False  # it has evidence that the judge has not seen
     retry_reason: str = ""  # why it waits until `not_before`
     failures: int = 0
@@ -150,6 +154,8 @@ def _why_blocked(job: Job, is_connected: bool) -> str:
         return "the node is paused"
     if not is_connected:
         return "the node is not connected"
+    if job.missing_abilities:
+        return too_old_reason(job.profile_name, job.missing_abilities)
     return job.node_status.blocked_reason or job.outage
 
 

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import structlog
 
+from ctxcert.abilities import missing, needed_for
 from ctxcert.v1.agent_service_pb2 import AggregatorMessage, Lease
 from ctxcert.v1.control_service_pb2 import Progress
 from ctxcert.v1.record_pb2 import Record
@@ -97,6 +98,8 @@ class Climber:
         session = self._sessions.get(job.node)
         if session is None:
             return
+        if missing(needed_for(run), session.abilities):
+            return  # an older agent has connected since the lease, and its hello closes the run
         log.info("run leased", node=job.node, model=job.model, run=run.id, tier_tokens=run.tier_tokens)
         lease = Lease(run=run)
         if until:

@@ -13,11 +13,12 @@ import structlog
 
 from ctxcert_aggregator.config.file import Rules
 from ctxcert_aggregator.rules.queue import Queue, plan
+from ctxcert_aggregator.rules.skew import too_old_reason
 from ctxcert_aggregator.scheduler.climber import Climber
 from ctxcert_aggregator.scheduler.sessions import Sessions
 from ctxcert_aggregator.scheduler.watchers import Watchers
 from ctxcert_aggregator.store import jobs, presence
-from ctxcert_aggregator.store.db.core import Store, StoreFailed
+from ctxcert_aggregator.store.db.core import Refused, Store, StoreFailed
 from ctxcert_aggregator.store.queue import read_queue
 
 log = structlog.get_logger()
@@ -74,6 +75,7 @@ class Scheduler:
             await self._report_presence()
             await jobs.queue_due(self._store, self._rules.fleet_level, datetime.now(UTC))
             queue = await self._judged_queue()
+            self._refuse_impossible(queue)
             now = datetime.now(UTC)
             ready = self._sessions.ready()
             decided = plan(queue, ready | queue.connected_elsewhere, self._rules.windows, self._rules.max_runs, now)
@@ -96,6 +98,12 @@ class Scheduler:
                 self._sessions.hang_up_removed(lost.name)
             else:
                 self._sessions.hang_up(lost.name, "this replica no longer answers for the node")
+
+    def _refuse_impossible(self, queue: Queue) -> None:
+        """Tell those who attend a job that its agent is too old for it. Other such jobs wait for an upgrade."""
+        for job in queue.jobs:
+            if job.missing_abilities and job.id in self.watchers:
+                self.watchers.tell(job.id, Refused(too_old_reason(job.profile_name, job.missing_abilities)))
 
     async def _judged_queue(self) -> Queue:
         """Judge the new evidence of this replica's nodes, and return the queue as it is then."""

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass, field
 
+from ctxcert.abilities import UNSTATED
 from ctxcert.rpc.refusals import REMOVED
 from ctxcert.v1.agent_service_pb2 import AggregatorMessage
 from ctxcert_aggregator.store.db.core import Refused
@@ -15,6 +16,7 @@ class Session:
 
     process: str
     enrolment: str  # empty on the private socket of `ctxcert certify`
+    abilities: frozenset[str] = UNSTATED
     # A refusal hangs up on the agent. None says that the agent's own messages have ended.
     outbox: asyncio.Queue[AggregatorMessage | Refused | None] = field(default_factory=asyncio.Queue)
     # Work is only given for cells that were reported on this very stream.

@@ -1,5 +1,6 @@
 """The `jobs` table. What happens to a job is decided in rules/jobs.py."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -107,6 +108,17 @@ def save(sql: Sql, job_id: str, state: JobState) -> None:
 def set_series(sql: Sql, job_id: str, series_id: str, cell: bytes) -> None:
     """Give a job its series, and its own copy of the cell as it is now."""
     update(sql, "jobs", ("id", job_id), series_id=series_id, cell=cell)
+
+
+def set_lacked_abilities(sql: Sql, job_id: str, lacked: Sequence[str]) -> None:
+    """Have a job wait until its node's agent has these abilities."""
+    update(sql, "jobs", ("id", job_id), lacked_abilities=" ".join(lacked))
+
+
+def lacked_abilities(sql: Sql, node: str) -> dict[tuple[str, str], list[str]]:
+    """Return the abilities that a node's runs were refused for, by cell id and profile name."""
+    rows = sql("SELECT cell_id, profile_name, lacked_abilities FROM jobs WHERE node = ?", node)
+    return {(row.cell_id, row.profile_name): row.lacked_abilities.split() for row in rows}
 
 
 @transaction

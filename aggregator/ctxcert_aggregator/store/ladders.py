@@ -6,6 +6,7 @@ other replica has taken over its node. Whatever invalidates a job's evidence del
 
 from datetime import datetime, timedelta
 
+from ctxcert.abilities import abilities_of, missing, needed_for
 from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.certificate_pb2 import STATUS_STALE
 from ctxcert.v1.policy_pb2 import Level, Profile
@@ -13,7 +14,7 @@ from ctxcert.v1.run_pb2 import Run
 from ctxcert_aggregator.judge.evidence import Evidence
 from ctxcert_aggregator.rules import jobs as job_rules
 from ctxcert_aggregator.rules.staleness import Reason
-from ctxcert_aggregator.store import jobs, keys, records, runs, samples, series
+from ctxcert_aggregator.store import jobs, keys, nodes, records, runs, samples, series
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.db.core import WORK, Sql, moment, ms, transaction
 from ctxcert_aggregator.store.rows import OF_CELL, OF_PROFILE, JobRow
@@ -58,13 +59,21 @@ def _choose_series(sql: Sql, job: JobRow, now: datetime) -> None:
 
 @transaction
 def lease(sql: Sql, job_id: str, planned: Run, max_runs: int, now: datetime) -> Run | None:
-    """Open the planned run and return it. Return None if the job is gone, its node has a run or the fleet is full."""
+    """Open the planned run and return it.
+
+    Return None if the job is gone, its node has a run, the fleet is at its cap, or the agent cannot do the run.
+    """
     job = jobs.find_ours(sql, job_id)
     open_runs = sql("SELECT node, lease_ends_ms FROM runs WHERE ending IS NULL")
     if not job or any(run.node == job.node for run in open_runs):
         return None
     leased = [run for run in open_runs if run.lease_ends_ms > ms(now)]
     if len(leased) >= max_runs:
+        return None
+    if lacked := missing(needed_for(planned), abilities_of(nodes.last_hello(sql, job.node))):
+        # From now on the plan leaves this job out, so it is not offered again in every pass.
+        jobs.set_lacked_abilities(sql, job.id, lacked)
+        nodes.mark_changed(sql, job.node)
         return None
     return runs.add(sql, job, planned, now)
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import NamedTuple
 
+from ctxcert.abilities import abilities_of
 from ctxcert.v1.admin_service_pb2 import NODE_STATE_REMOVED
 from ctxcert.v1.agent_service_pb2 import Hello
 from ctxcert.v1.certificate_pb2 import STATUS_STALE
@@ -40,6 +41,8 @@ def greet(sql: Sql, hello: Hello, rival_is_here: bool, now: datetime) -> str | N
     sql.announce(WORK)
     if previous is not None and previous.machine != hello.machine:
         members.end_all_work(sql, node.name, STATUS_STALE, "the node is now another machine", Act(now))
+    if previous is not None and abilities_of(previous) != abilities_of(hello):
+        nodes.mark_changed(sql, node.name)  # its answers may say that the agent is too old
     runs.abandon(sql, node.name, except_run_id=hello.spooled_run_id)
     return None
 

@@ -1,9 +1,11 @@
 """What readers are told: each node's answers, and what has changed since a cursor."""
 
+import functools
 from collections.abc import Iterator
 from datetime import datetime
 from typing import NamedTuple
 
+from ctxcert.abilities import abilities_of
 from ctxcert.answers.lifecycle import find_predecessors, model_key
 from ctxcert.facts import text_of
 from ctxcert.v1.answer_pb2 import Answer
@@ -13,10 +15,12 @@ from ctxcert.v1.certificate_service_pb2 import Ended
 from ctxcert.v1.identity_service_pb2 import ROLE_AGENT
 from ctxcert.v1.policy_pb2 import Profile
 from ctxcert.v1.record_pb2 import Record
+from ctxcert_aggregator.judge.skew import needed_by
 from ctxcert_aggregator.rules.answers import StoredRecord, answer_of, inherited, unmeasured
-from ctxcert_aggregator.store import cells, counters, keys, records
+from ctxcert_aggregator.rules.skew import missing_for_job
+from ctxcert_aggregator.store import cells, counters, jobs, keys, records
 from ctxcert_aggregator.store.db.core import Sql, moment_or_none, ms, query, transaction
-from ctxcert_aggregator.store.nodes import mark_changed
+from ctxcert_aggregator.store.nodes import last_hello, mark_changed
 
 _LATEST = "SELECT records.*, withdrawn FROM records JOIN series ON series.id = series_id WHERE latest = 1"
 _CELL_EXISTS = "records.cell_id IN (SELECT cell_id FROM cells WHERE node = ?)"
@@ -34,6 +38,26 @@ class _Latest(NamedTuple):
     cell_id: str
     profile_name: str
     stored: StoredRecord
+
+
+class _AgentLimits:
+    """What a node's agent cannot do. It is read only if a cell turns out to have no record, which is rare."""
+
+    def __init__(self, sql: Sql, node: str) -> None:
+        self._sql = sql
+        self._node = node
+
+    @functools.cached_property
+    def _abilities(self) -> frozenset[str]:
+        return abilities_of(last_hello(self._sql, self._node))
+
+    @functools.cached_property
+    def _lacked(self) -> dict[tuple[str, str], list[str]]:
+        return jobs.lacked_abilities(self._sql, self._node)
+
+    def missing_for(self, cell: Cell, profile: Profile) -> list[str]:
+        lacked = self._lacked.get((cell.id, profile.name), [])
+        return missing_for_job(needed_by(profile), lacked, self._abilities)
 
 
 def _latest_records(sql: Sql, clauses: str, *values: object) -> list[_Latest]:
@@ -78,6 +102,7 @@ def _answers(sql: Sql, node: str, now: datetime) -> Iterator[Answer]:
             measured={cell.id for cell in served if (cell.id, name) in own},
             past=[(model_key(stored.record.cell.facts), stored) for stored in past.get(name, [])],
         )
+    limits = _AgentLimits(sql, node)
     for cell in present:
         for name, profile in profiles.items():
             if (cell.id, name) in own:
@@ -85,7 +110,7 @@ def _answers(sql: Sql, node: str, now: datetime) -> Iterator[Answer]:
             elif predecessor := successions[name].predecessors.get(cell.id):
                 yield inherited(node, cell, profile, predecessor)
             else:
-                yield unmeasured(node, cell, profile)
+                yield unmeasured(node, cell, profile, limits.missing_for(cell, profile))
     for (_, name), stored in own.items():
         if name not in profiles:
             yield answer_of(stored, current=False)

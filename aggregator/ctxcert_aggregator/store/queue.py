@@ -1,11 +1,16 @@
 """Reading the queue: all that the scheduler needs to choose among the jobs."""
 
+import functools
 from datetime import datetime
 
+from ctxcert.abilities import abilities_of
 from ctxcert.v1.admin_service_pb2 import NODE_STATE_PAUSED
 from ctxcert.v1.agent_service_pb2 import Hello, Inventory
+from ctxcert.v1.policy_pb2 import Profile
+from ctxcert_aggregator.judge.skew import needed_by
 from ctxcert_aggregator.rules.jobs import still_ignores_windows
 from ctxcert_aggregator.rules.queue import Job, NodeStatus, OpenRun, Queue
+from ctxcert_aggregator.rules.skew import missing_for_job
 from ctxcert_aggregator.store import presence
 from ctxcert_aggregator.store.db.core import Sql, moment, moment_or_none, ms, query
 
@@ -30,9 +35,16 @@ def _node_statuses(sql: Sql) -> dict[str, NodeStatus]:
             labels=dict(hello.labels),
             paused=row.state == NODE_STATE_PAUSED,
             blocked_reason=Inventory.FromString(row.inventory or b"").hindrance,
+            abilities=abilities_of(hello),
             is_ours=row.replica == sql.replica,
         )
     return statuses
+
+
+@functools.lru_cache(maxsize=64)
+def _needed_by(profile: bytes) -> frozenset[str]:
+    """Return what a stored profile needs. It is cached, since thousands of jobs share a few profiles."""
+    return frozenset(needed_by(Profile.FromString(profile)))
 
 
 def _jobs(sql: Sql, now: datetime) -> list[Job]:
@@ -40,6 +52,7 @@ def _jobs(sql: Sql, now: datetime) -> list[Job]:
     running_series = {row.series_id for row in sql("SELECT series_id FROM runs WHERE ending IS NULL")}
     jobs = []
     for row in sql("SELECT jobs.*, model, needs_window, outage FROM jobs JOIN cells USING (node, cell_id)"):
+        status = statuses[row.node]
         queued = moment(row.queued_ms)
         ignores_windows = row.ignores_windows and still_ignores_windows(failures=row.failures, queued=queued, now=now)
         job = Job(
@@ -51,10 +64,11 @@ def _jobs(sql: Sql, now: datetime) -> list[Job]:
             level=row.level,
             cause=row.cause,
             queued=queued,
-            node_status=statuses[row.node],
+            node_status=status,
             needs_window=bool(row.needs_window),
             ignores_windows=bool(ignores_windows),
             outage=row.outage,
+            missing_abilities=missing_for_job(_needed_by(row.profile), row.lacked_abilities.split(), status.abilities),
             unjudged=bool(row.unjudged) and row.series_id not in running_series,
             not_before=moment(row.not_before_ms),
             retry_reason=row.setback,

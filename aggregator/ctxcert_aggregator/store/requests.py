@@ -3,14 +3,17 @@
 from datetime import datetime
 from typing import NamedTuple
 
+from ctxcert.abilities import abilities_of, missing
 from ctxcert.v1.admin_service_pb2 import Recertification, RecertifyRequest
 from ctxcert.v1.agent_service_pb2 import Hello, Inventory
 from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.control_service_pb2 import CertifyRequest
 from ctxcert.v1.policy_pb2 import Level
+from ctxcert_aggregator.judge.skew import needed_by
 from ctxcert_aggregator.rules import jobs as job_rules
 from ctxcert_aggregator.rules.selection import selects
-from ctxcert_aggregator.store import jobs, policy
+from ctxcert_aggregator.rules.skew import too_old_reason
+from ctxcert_aggregator.store import jobs, nodes, policy
 from ctxcert_aggregator.store.audit import Act, note
 from ctxcert_aggregator.store.db.core import WORK, Refused, Sql, transaction
 from ctxcert_aggregator.store.rows import CellRow, select
@@ -23,8 +26,11 @@ class AttendedJob(NamedTuple):
 
 @transaction
 def add_attended(sql: Sql, request: CertifyRequest, now: datetime) -> AttendedJob:
-    """Queue the job of `ctxcert certify`. Refuse it unless exactly one cell matches."""
+    """Queue the job of `ctxcert certify`. Refuse it unless exactly one cell matches and the agent can do it."""
     cell = _only_cell(sql, request.node, request.cell_id)
+    abilities = abilities_of(nodes.last_hello(sql, request.node))
+    if lacked := missing(needed_by(request.profile), abilities):
+        raise Refused(too_old_reason(request.profile.name, lacked))
     state = job_rules.attended(request.level, now, fresh=request.fresh)
     job_id = jobs.add(sql, cell.node, cell.cell_id, request.profile, state, now)
     return AttendedJob(job_id, Cell.FromString(cell.cell))

@@ -32,6 +32,17 @@ def test_a_silent_node_holds_its_place_under_the_cap_only_for_its_lease(leased, 
     assert started(plan(waiting, {"b"}, [], 1, NOW)) == expected
 
 
+def test_a_job_that_its_agent_cannot_do_holds_up_no_other():
+    too_new = job("a", id="too-new", cause=STALE, missing_abilities=["Workload.users"])
+
+    decided = plan(Queue([too_new, job("a")], {}), {"a"}, [], 1, NOW)
+
+    assert started(decided) == ["a"]
+    assert decided.waiting["too-new"] == (
+        "the agent is too old for the profile p (it lacks Workload.users); upgrade the agent"
+    )
+
+
 def test_the_most_urgent_node_goes_first_and_begins_with_its_quick_pass():
     jobs = [job("a"), job("b", id="b-full", cause=STALE, level=LEVEL_FULL), job("b", id="b-quick", cause=RENEWAL)]
 

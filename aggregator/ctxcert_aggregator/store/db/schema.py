@@ -173,6 +173,10 @@ MIGRATIONS = {
         "ALTER TABLE cells ADD COLUMN outage_code TEXT NOT NULL DEFAULT ''",
         *FILL_REASON_CODES,
     ),
+    "note_lacked_abilities": (
+        # The abilities for which the job's next run was refused, with spaces between. It waits for an agent with them.
+        "ALTER TABLE jobs ADD COLUMN lacked_abilities TEXT NOT NULL DEFAULT ''",
+    ),
 }
 
 # Each table's primary key. A table comes after those that it refers to.
