@@ -22,21 +22,22 @@ from ctxcert_aggregator.store.db.core import Store
 from ctxcert_aggregator.store.db.schema import STORE_FILE
 
 
-async def run(path: Path, state_dir: Path) -> None:
-    """Serve until cancelled. The socket trusts all comers, so its folder must be private."""
-    a_fleets = ConfigError(f"{state_dir} belongs to a fleet's aggregator; pass another --state-dir")
-    if is_initialised(state_dir):  # its store may be in PostgreSQL, and none is to be made here
-        raise a_fleets
+async def run(socket_path: Path, state_dir: Path) -> None:
+    """Serve until cancelled. The socket trusts every caller, so its folder must be private."""
+    owned_by_a_fleet = ConfigError(f"{state_dir} belongs to a fleet's aggregator; pass another --state-dir")
+    if is_initialised(state_dir):  # the fleet's store may be in PostgreSQL, so do not create one here
+        raise owned_by_a_fleet
     with state.own(state_dir):
         async with Store(state_dir / STORE_FILE) as store:
             if await policy.profiles(store):
-                raise a_fleets
+                raise owned_by_a_fleet
             await keys.prepare(store, keys.NO_SECRET, Act(datetime.now(UTC)))
             await jobs.drop_attended(store)
-            sessions, server = Sessions(), grpc.aio.server()
+            sessions = Sessions()
             scheduler = Scheduler(store, sessions, Rules(), keys.NO_SECRET)
+            server = grpc.aio.server()
             add_AgentServiceServicer_to_server(Agents(store, sessions, scheduler), server)
             add_ControlServiceServicer_to_server(Control(store, sessions, scheduler), server)
-            server.add_insecure_port(f"unix:{path}")
+            server.add_insecure_port(f"unix:{socket_path}")
             async with serving(server):
                 await scheduler.run()

@@ -3,13 +3,14 @@
 import asyncio
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import NamedTuple
 
 import grpc
 import structlog
 
 from ctxcert.answers.servicer import Health, add_certificate_service, set_health
 from ctxcert.errors import CannotMeasure, ConfigError
-from ctxcert.rpc.network import server_options
+from ctxcert.rpc.options import server_options
 from ctxcert.system import state
 from ctxcert.system.service import report_to_systemd, run_together
 from ctxcert.v1.admin_service_pb2_grpc import add_AdminServiceServicer_to_server
@@ -21,8 +22,8 @@ from ctxcert_aggregator.config.file import AggregatorConfig, Rules
 from ctxcert_aggregator.rpc import access
 from ctxcert_aggregator.rpc.admin import Admin
 from ctxcert_aggregator.rpc.agents import Agents
-from ctxcert_aggregator.rpc.certificates import Directory
-from ctxcert_aggregator.rpc.identities import Identities
+from ctxcert_aggregator.rpc.certificates import StoredAnswers
+from ctxcert_aggregator.rpc.identities import IdentityService
 from ctxcert_aggregator.rpc.listening import allow_many_connections, bind_privately, check_free, serving
 from ctxcert_aggregator.scheduler.loop import Scheduler
 from ctxcert_aggregator.scheduler.sessions import Sessions
@@ -33,8 +34,15 @@ from ctxcert_aggregator.web import server as web
 
 log = structlog.get_logger()
 
-_UPKEEP_S = 3600
-_JOIN_LIMITS = [("grpc.max_receive_message_length", 16 * 1024)]  # anyone may call there
+_PRUNE_EVERY_S = 3600
+_JOIN_LIMITS = [("grpc.max_receive_message_length", 16 * 1024)]  # anyone may call the join port
+_MOST_JOINS_AT_ONCE = 256
+
+
+class _Servers(NamedTuple):
+    fleet: grpc.aio.Server  # for callers with an identity
+    join: grpc.aio.Server  # for callers who come to get one
+    local: grpc.aio.Server  # the admin socket in the state directory
 
 
 async def run(config: AggregatorConfig, state_dir: Path) -> None:
@@ -56,57 +64,75 @@ async def run(config: AggregatorConfig, state_dir: Path) -> None:
 async def _serve(store: Store, authority: Authority, config: AggregatorConfig, state_dir: Path) -> None:
     sessions = Sessions()
     scheduler = Scheduler(store, sessions, config, authority.secret)
-    identities = Identities(store, sessions, authority, config)
+    identities = IdentityService(store, sessions, authority, config)
     admin = Admin(store, sessions, scheduler, config, authority)
-    directory, health = Directory(store), Health()
-    fleet = grpc.aio.server(interceptors=[access.Guard(access.by_identity(store))], options=server_options())
-    door = grpc.aio.server(
-        interceptors=[access.Guard(access.stranger)],
-        options=server_options() + _JOIN_LIMITS,
-        maximum_concurrent_rpcs=256,
-    )
-    local = grpc.aio.server(interceptors=[access.Guard(access.local_admin)])
-    add_AgentServiceServicer_to_server(Agents(store, sessions, scheduler, config.addresses), fleet)
-    for server in (fleet, local):
+    answers = StoredAnswers(store)
+    health = Health()
+
+    servers = _new_servers(store)
+    add_AgentServiceServicer_to_server(Agents(store, sessions, scheduler, config.addresses), servers.fleet)
+    for server in (servers.fleet, servers.local):
         add_AdminServiceServicer_to_server(admin, server)
-        add_certificate_service(server, directory, health, "ctxcert.v1.AdminService")
-    for server in (fleet, door, local):
+        add_certificate_service(server, answers, health, "ctxcert.v1.AdminService")
+    for server in servers:
         add_IdentityServiceServicer_to_server(identities, server)
-    lifetime = timedelta(days=config.identity_days)
-    try:
-        for server, port in zip((fleet, door), config.ports, strict=True):
-            credentials = authority.server_credentials(config.host, lifetime, mutual=server is fleet)
-            server.add_secure_port(config.listen_address(port), credentials)
-        bind_privately(local, state_dir / state.ADMIN_SOCKET)
-    except RuntimeError as error:
-        raise CannotMeasure(f"cannot listen: {error}") from None
-    async with serving(fleet, door, local):
-        log.info("aggregator ready", address=config.address, join_port=config.ports[1], state_dir=str(state_dir))
+    _bind(servers, authority, config, state_dir)
+
+    async with serving(*servers):
+        log.info("aggregator ready", address=config.address, join_port=config.ports.join, state_dir=str(state_dir))
         await run_together(
             scheduler.run(),
-            directory.announce_expiries(),
+            answers.announce_expiries(),
             web.run(config, store, admin.nodes),
-            _keep_up(store, config),
-            _show_health(store, health),
+            _prune_regularly(store, config),
+            _report_health(store, health),
             report_to_systemd(),
         )
 
 
-async def _show_health(store: Store, health: Health) -> None:
-    changed, shown = asyncio.Event(), None
+def _new_servers(store: Store) -> _Servers:
+    fleet = grpc.aio.server(interceptors=[access.Guard(access.by_identity(store))], options=server_options())
+    join = grpc.aio.server(
+        interceptors=[access.Guard(access.stranger)],
+        options=server_options() + _JOIN_LIMITS,
+        maximum_concurrent_rpcs=_MOST_JOINS_AT_ONCE,
+    )
+    local = grpc.aio.server(interceptors=[access.Guard(access.local_admin)])
+    return _Servers(fleet=fleet, join=join, local=local)
+
+
+def _bind(servers: _Servers, authority: Authority, config: AggregatorConfig, state_dir: Path) -> None:
+    lifetime = timedelta(days=config.identity_days)
+    mutual_tls = authority.server_credentials(config.host, lifetime, mutual=True)
+    server_only_tls = authority.server_credentials(config.host, lifetime, mutual=False)
+    try:
+        servers.fleet.add_secure_port(config.listen_address(config.ports.fleet), mutual_tls)
+        servers.join.add_secure_port(config.listen_address(config.ports.join), server_only_tls)
+        bind_privately(servers.local, state_dir / state.ADMIN_SOCKET)
+    except RuntimeError as error:
+        raise CannotMeasure(f"cannot listen: {error}") from None
+
+
+async def _report_health(store: Store, health: Health) -> None:
+    """Keep the health service up to date: this replica serves while it hears of every change to the store."""
+    changed = asyncio.Event()
     store.listeners.append(lambda _: changed.set())
+    reported = None
     while True:
         changed.clear()
-        if shown != store.hears_all:
-            await set_health(health, serving=(shown := store.hears_all))
+        if reported != store.hears_all:
+            reported = store.hears_all
+            await set_health(health, serving=reported)
         await changed.wait()
 
 
-async def _keep_up(store: Store, rules: Rules) -> None:
+async def _prune_regularly(store: Store, rules: Rules) -> None:
+    """Delete old samples every hour, in small transactions, until none are left."""
+    keep_for = timedelta(days=rules.keep_samples_days)
     while True:
         try:
-            while await upkeep.prune(store, timedelta(days=rules.keep_samples_days), datetime.now(UTC)):
+            while await upkeep.prune(store, keep_for, datetime.now(UTC)):
                 pass
         except StoreFailed as error:
             log.error("pruning failed", error=str(error))
-        await asyncio.sleep(_UPKEEP_S)
+        await asyncio.sleep(_PRUNE_EVERY_S)

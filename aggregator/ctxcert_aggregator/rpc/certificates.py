@@ -3,9 +3,8 @@
 import asyncio
 import bisect
 import contextlib
-import math
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from datetime import UTC, datetime
 
 import grpc
@@ -23,28 +22,36 @@ log = structlog.get_logger()
 
 _LONGEST_SLEEP_S = 60  # a record may be issued meanwhile that expires sooner
 _DEAF_WAIT_S = 5  # watches poll only while announcements may be lost
+_LONGEST_WAIT_S = 86_400
 
 
-class Directory:
+class StoredAnswers:
+    """The source of the certificate service's answers on the aggregator."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._answers: dict[str, Sequence[Answer]] = {}
-        self._changes = 0
+        self._cache: dict[str, Sequence[Answer]] = {}
+        self._change_count = 0
         self._watchers: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
-        store.listeners.append(self._changed)
+        store.listeners.append(self._on_change)
 
-    def _changed(self, node: str) -> None:
-        if node == WORK:
+    def _on_change(self, subject: str) -> None:
+        """Forget the answers that the store has announced as changed, and wake those who watch them."""
+        if subject == WORK:
             return
-        self._changes += 1
-        if node == EVERY_NODE:
-            self._answers.clear()
-        self._answers.pop(node, None)
-        for name in list(self._watchers) if node == EVERY_NODE else (node, EVERY_NODE):
+        self._change_count += 1
+        if subject == EVERY_NODE:
+            self._cache.clear()
+            affected = list(self._watchers)
+        else:
+            self._cache.pop(subject, None)
+            affected = [subject, EVERY_NODE]
+        for name in affected:
             for watcher in self._watchers.get(name, ()):
                 watcher.set()
 
     async def scope(self, node: str, context: Context) -> str:
+        """Return the node that a call is about. An agent may only ask about itself."""
         caller = peer.get()
         if caller.role != ROLE_AGENT:
             return node
@@ -53,62 +60,84 @@ class Directory:
         return caller.name
 
     async def nodes(self, first: str) -> Sequence[str]:
+        """Return the names of the nodes in order, from `first` on."""
         names = await published.nodes(self._store)
         return names[bisect.bisect_left(names, first) :]
 
     async def answers(self, node: str) -> Sequence[Answer]:
-        if self._store.hears_all and (found := self._answers.get(node)):
-            return found
-        changes = self._changes
-        found = await published.answers(self._store, node, datetime.now(UTC))
-        if found and changes == self._changes:  # or they may be from before a revocation
-            self._answers[node] = found
-        return found
+        if self._store.hears_all and node in self._cache:
+            return self._cache[node]
+        change_count = self._change_count
+        answers = await published.answers(self._store, node, datetime.now(UTC))
+        # If anything changed during the read, the answers may be from before a revocation.
+        if answers and change_count == self._change_count:
+            self._cache[node] = answers
+        return answers
 
     async def keys(self) -> Sequence[SigningKey]:
         return await keys.listed(self._store)
 
     async def updates(self, node: str, cursor: int, context: Context) -> AsyncIterator[Update]:
-        caller, wake, first = peer.get(), asyncio.Event(), True
-        subjects = {node or EVERY_NODE, caller.name}  # the caller may be removed
-        for name in subjects:
-            self._watchers[name].add(wake)
-        try:
+        """Yield what has changed since a cursor, and then every further change. An empty `node` means all nodes."""
+        caller = peer.get()
+        is_first_round = True
+        # The caller's own name is watched too, so that the stream ends when the caller is removed.
+        with self._watching({node or EVERY_NODE, caller.name}) as wake:
             while True:
                 wake.clear()
                 await readmit(self._store, caller, context)
                 revision, changed = await published.since(self._store, node, cursor)
                 signing_keys = await self.keys()
-                for position, (name, ended) in enumerate(changed.items(), 1):
+                for position, (name, ended) in enumerate(changed.items(), start=1):
                     # A node that changed twice comes once, in its later place, so only the end is safe to resume from.
-                    last = position == len(changed)
-                    where = {"cursor": revision if last else cursor, "caught_up": last}
-                    # Never from the cache, which may not yet have heard of what the cursor already covers.
+                    is_last = position == len(changed)
+                    # Never use the cache here. It may not yet have heard of what the cursor already covers.
                     answers = await published.answers(self._store, name, datetime.now(UTC))
-                    yield Update(node=name, answers=answers, ended=ended, keys=signing_keys, **where)  # type: ignore[arg-type]
-                if first and not changed:
+                    yield Update(
+                        node=name,
+                        answers=answers,
+                        ended=ended,
+                        keys=signing_keys,
+                        cursor=revision if is_last else cursor,
+                        caught_up=is_last,
+                    )
+                if is_first_round and not changed:
                     yield Update(cursor=revision, caught_up=True, keys=signing_keys)
-                cursor, first = revision, False
-                await _until(wake, caller, math.inf if self._store.hears_all else _DEAF_WAIT_S)
+                cursor = revision
+                is_first_round = False
+                await self._wait_for_change(wake, caller)
+
+    @contextlib.contextmanager
+    def _watching(self, subjects: set[str]) -> Iterator[asyncio.Event]:
+        """Yield an event that is set whenever one of these subjects changes."""
+        wake = asyncio.Event()
+        for name in subjects:
+            self._watchers[name].add(wake)
+        try:
+            yield wake
         finally:
             for name in subjects:
                 self._watchers[name].discard(wake)
                 if not self._watchers[name]:
                     del self._watchers[name]
 
+    async def _wait_for_change(self, wake: asyncio.Event, caller: Peer) -> None:
+        """Wait for the event, but no longer than until the caller's identity expires."""
+        limit_s: float = _LONGEST_WAIT_S if self._store.hears_all else _DEAF_WAIT_S
+        if caller.expires:
+            limit_s = min(limit_s, (caller.expires - datetime.now(UTC)).total_seconds())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(limit_s):
+                await wake.wait()
+
     async def announce_expiries(self) -> None:
+        """Tell the watchers whenever a record expires. Runs until cancelled."""
         while True:
             sleep_s: float = _LONGEST_SLEEP_S
             try:
-                if due := await published.announce_expiries(self._store, datetime.now(UTC)):
-                    sleep_s = min(sleep_s, (due - datetime.now(UTC)).total_seconds() + 0.01)
+                next_expiry = await published.announce_expiries(self._store, datetime.now(UTC))
+                if next_expiry:
+                    sleep_s = min(sleep_s, (next_expiry - datetime.now(UTC)).total_seconds() + 0.01)
             except StoreFailed as error:
                 log.error("expiries not announced", error=str(error))
             await asyncio.sleep(sleep_s)
-
-
-async def _until(wake: asyncio.Event, caller: Peer, limit_s: float) -> None:
-    left_s = (caller.expires - datetime.now(UTC)).total_seconds() if caller.expires else limit_s
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(min(limit_s, left_s, 86_400)):
-            await wake.wait()

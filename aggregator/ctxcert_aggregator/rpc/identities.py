@@ -19,7 +19,7 @@ from ctxcert_aggregator.store.db.core import Refused, Store
 log = structlog.get_logger()
 
 
-class Identities(IdentityServiceServicer):
+class IdentityService(IdentityServiceServicer):
     def __init__(self, store: Store, sessions: Sessions, authority: Authority, config: AggregatorConfig) -> None:
         self._store = store
         self._sessions = sessions
@@ -28,7 +28,8 @@ class Identities(IdentityServiceServicer):
         self._lifetime = timedelta(days=config.identity_days)
 
     async def Join(self, request: JoinRequest, context: Context) -> Grant:
-        key, now = requested_key(request.signing_request), datetime.now(UTC)
+        key = requested_key(request.signing_request)
+        now = datetime.now(UTC)
         try:
             member = await members.enrol(self._store, request, pin_of(key), now + self._lifetime, now)
         except Refused as refusal:
@@ -40,7 +41,9 @@ class Identities(IdentityServiceServicer):
         return Grant(certificate=certificate, address=self._address, fallbacks=self._fallbacks)
 
     async def Renew(self, request: RenewRequest, context: Context) -> Grant:
-        key, now, caller = requested_key(request.signing_request), datetime.now(UTC), peer.get()
+        key = requested_key(request.signing_request)
+        now = datetime.now(UTC)
+        caller = peer.get()
         if not caller.enrolment:
             raise Refused("a call on the local socket has no identity to renew")
         await members.note_renewal(self._store, caller.name, now + self._lifetime, now)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import errno
 import os
 import resource
 import socket
@@ -12,14 +11,16 @@ from pathlib import Path
 import grpc
 
 from ctxcert.errors import CannotMeasure, ConfigError
-from ctxcert.rpc.network import split_address
+from ctxcert.rpc.addresses import split_address
 from ctxcert.system import state
+from ctxcert_aggregator.config.ports import open_port, why_not_opened
 
 _OPEN_FILES = 65_536
 
 
 @contextlib.asynccontextmanager
 async def serving(*servers: grpc.aio.Server) -> AsyncIterator[None]:
+    """Run some servers for the length of a block."""
     try:
         for server in servers:
             await server.start()
@@ -29,7 +30,7 @@ async def serving(*servers: grpc.aio.Server) -> AsyncIterator[None]:
 
 
 def allow_many_connections() -> None:
-    """Each agent holds one, and a service starts with a limit of 1,024 open files."""
+    """Raise the limit on open files. Each agent holds a connection, and a service starts with a limit of 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     allowed = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     with contextlib.suppress(ValueError, OSError):
@@ -37,24 +38,23 @@ def allow_many_connections() -> None:
 
 
 def check_free(address: str) -> None:
-    """gRPC says only that binding failed."""
+    """Raise with the cause if an address cannot be bound. gRPC itself says only that binding failed."""
     host, port = split_address(address)
-    both = host == "::" and socket.has_dualstack_ipv6()
-    host = "" if host == "::" else host
-    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+    if host == "::" and not socket.has_dualstack_ipv6():
+        host = ""  # all IPv4 addresses, as gRPC does on a host without IPv6
     try:
-        socket.create_server((host, port), family=family, dualstack_ipv6=both).close()
+        open_port(host, port).close()
     except OSError as error:
-        in_use = "address in use; is an aggregator running already?"
-        cause = in_use if error.errno == errno.EADDRINUSE else os.strerror(error.errno or 0)
+        cause = why_not_opened(error, if_in_use="is an aggregator running already?")
         raise CannotMeasure(f"cannot listen on {address}: {cause}") from None
 
 
 def bind_privately(server: grpc.aio.Server, path: Path) -> None:
+    """Add a Unix socket to a server. Only this user may open it."""
     if len(os.fsencode(path.absolute())) > state.LONGEST_SOCKET_PATH:
         raise ConfigError(f"the path {path} is too long for a socket; pass a shorter --state-dir")
-    before = os.umask(0o077)
+    old_umask = os.umask(0o077)
     try:
         server.add_insecure_port(f"unix:{path.absolute()}")
     finally:
-        os.umask(before)
+        os.umask(old_umask)

@@ -5,11 +5,12 @@ import subprocess
 import sys
 
 import grpc
-import pytest
 
-from ctxcert.rpc import network
+from ctxcert.rpc import options
 from ctxcert.v1.admin_service_pb2 import ListAuditRequest
 from ctxcert_agent.runs.supervisor import run_command
+
+PING_MS = 200
 
 
 async def test_children_start_cleanly_beside_a_busy_channel(aggregator, capfd):
@@ -36,25 +37,34 @@ def test_the_command_turns_grpcs_fork_handlers_off_before_it_loads_grpc():
     assert subprocess.check_output([sys.executable, "-c", code, "--help"], text=True).endswith("False 0\n")
 
 
-@pytest.mark.parametrize("shipped", [True, False])
-async def test_a_silent_stream_survives_its_own_keepalive(shipped):
-    """With gRPC's default server options the same client is thrown out, which shows that it does ping."""
-    interval_ms = 1000
+async def silent_stream(server_options, until):
+    """Read a stream that is silent until an event, and return its one message or the error that ended it."""
 
     async def stay_silent(request, context):
-        await asyncio.sleep((10 if shipped else 60) * interval_ms / 1000)
+        await until.wait()
         yield b"still here"
 
-    server = grpc.aio.server(options=network.server_options(interval_ms) if shipped else [])
+    server = grpc.aio.server(options=server_options)
     handlers = {"Wait": grpc.unary_stream_rpc_method_handler(stay_silent)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("test", handlers)])
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
-    async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", network.client_options(interval_ms)) as channel:
-        try:
-            outcome = (await channel.unary_stream("/test/Wait")(b"").read()).decode()
-        except grpc.aio.AioRpcError as error:
-            outcome = error.details().lower().replace("_", " ")
-    await server.stop(0)
+    try:
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", options.client_options(PING_MS)) as channel:
+            return (await channel.unary_stream("/test/Wait")(b"").read()).decode()
+    except grpc.aio.AioRpcError as error:
+        return error.details().lower().replace("_", " ")
+    finally:
+        await server.stop(0)
 
-    assert ("still here" if shipped else "too many pings") in outcome
+
+async def test_a_silent_stream_survives_its_own_keepalive():
+    """It outlasts two streams in a row that gRPC's default server throws out, which shows that the client does ping."""
+    done = asyncio.Event()
+    with_our_options = asyncio.create_task(silent_stream(options.server_options(PING_MS), until=done))
+
+    with_the_defaults = [await silent_stream([], until=done) for _ in range(2)]
+    done.set()
+
+    assert await with_our_options == "still here"
+    assert all("too many pings" in outcome for outcome in with_the_defaults)

@@ -1,6 +1,6 @@
 """The store in PostgreSQL, which several replicas may share.
 
-One advisory lock puts the writing transactions of all replicas in a row, as SQLite does by itself. That is what hands
+One advisory lock makes the writing transactions of all replicas run one at a time, as in SQLite. That is what hands
 out work once, holds the fleet to its cap, and makes sequence numbers commit in their order.
 """
 
@@ -24,10 +24,14 @@ from ctxcert_aggregator.store.db.sql import Sql, StoreFailed
 log = structlog.get_logger()
 
 # Advisory locks are named by two numbers. A replica holds (_REPLICAS, its id) for as long as it lives.
-_WRITER, _REPLICAS = 0x63747801, 0x63747802
+_WRITER = 0x63747801
+_REPLICAS = 0x63747802
 _CHANNEL = "ctxcert"
-_PING_S, _RETRY_S, _PATIENCE_S = 5, 0.5, 20
-_UNLESS_GIVEN = {
+_OLDEST_SERVER = 140000  # as server_version_num gives it
+_PING_S = 5
+_RETRY_S = 0.5
+_IDLE_TIMEOUT_S = 20
+_DEFAULT_PARAMETERS = {
     "application_name": "ctxcert",
     "target_session_attrs": "read-write",
     "connect_timeout": 5,
@@ -36,33 +40,41 @@ _UNLESS_GIVEN = {
     "keepalives_interval": 2,
 }
 # A replica that hangs must not keep its locks, and an acknowledged sample must survive a crash.
-_SESSION = f"""SET idle_in_transaction_session_timeout = '{_PATIENCE_S}s'; SET lock_timeout = '{3 * _PATIENCE_S}s';
-    SET synchronous_commit = on; SET default_transaction_isolation = 'read committed'"""
-_TYPES = {"BLOB": "BYTEA", "INTEGER": "BIGINT", "TEXT": 'TEXT COLLATE "C"'}  # which sorts as SQLite and Python do
+_SESSION_SETTINGS = f"""
+    SET idle_in_transaction_session_timeout = '{_IDLE_TIMEOUT_S}s';
+    SET lock_timeout = '{3 * _IDLE_TIMEOUT_S}s';
+    SET synchronous_commit = on;
+    SET default_transaction_isolation = 'read committed'
+"""
+# The schema is written with SQLite's types. The collation "C" sorts as SQLite and Python do.
+_TYPES = {"BLOB": "BYTEA", "INTEGER": "BIGINT", "TEXT": 'TEXT COLLATE "C"'}
 
 
 def _parameters(url: str) -> dict[str, Any]:
     try:
-        return _UNLESS_GIVEN | conninfo_to_dict(url) | {"client_encoding": "utf8"}
+        return _DEFAULT_PARAMETERS | conninfo_to_dict(url) | {"client_encoding": "utf8"}
     except psycopg.Error:  # its message would quote the password
         raise ConfigError("`database` is not a URL that PostgreSQL can read") from None
 
 
 def _name(url: str) -> str:
+    """Return a name for the database that can be shown in a message, since it has no password."""
     parameters = _parameters(url)
     return f"the database {parameters.get('dbname', '')} on {parameters.get('host', 'this host')}"
 
 
 def _cause(error: psycopg.Error) -> str:
+    """Return an error's message as one line."""
     return " ".join(str(error).split())
 
 
 @functools.lru_cache(maxsize=1024)
 def _with_placeholders(statement: str) -> str:
+    """Return a statement with psycopg's placeholders in place of SQLite's."""
     return statement.replace("%", "%%").replace("?", "%s")
 
 
-class _Sql(Sql):
+class _PostgresSql(Sql):
     def live_replicas(self) -> set[str]:
         locks = self(
             f"SELECT objid FROM pg_locks WHERE locktype = 'advisory' AND classid = {_REPLICAS} AND granted"
@@ -73,18 +85,24 @@ class _Sql(Sql):
 
 class PostgresConnection:
     def __init__(self, url: str, replica: str, *, writes: bool) -> None:
-        self._url, self._replica = url, replica
-        lock = f"BEGIN; SELECT pg_advisory_xact_lock({_WRITER}, 0)"
-        self._begin_with = lock if writes else "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+        self._url = url
+        self._replica = replica
+        if writes:
+            self._begin_with = f"BEGIN; SELECT pg_advisory_xact_lock({_WRITER}, 0)"
+        else:
+            self._begin_with = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
         self._connection: psycopg.Connection[Any] | None = None
         try:
             with self.transaction() as sql:
-                _migrate(sql, _name(url), may=writes)
+                applied = _check_database(sql, _name(url))
+                if writes:
+                    _migrate(sql, applied)
         except BaseException:
             self.close()
             raise
 
     def _begin(self) -> psycopg.Connection[Any]:
+        """Begin a transaction, on a new connection if there is none or it has died."""
         if self._connection:
             try:
                 self._connection.execute(self._begin_with, prepare=False)
@@ -94,7 +112,7 @@ class PostgresConnection:
                     raise
         # Nothing has been done yet, so a connection that died while it was idle costs no error.
         self._connection = psycopg.connect(make_conninfo(**_parameters(self._url)), autocommit=True)
-        self._connection.execute(_SESSION)
+        self._connection.execute(_SESSION_SETTINGS)
         self._connection.execute(self._begin_with, prepare=False)
         return self._connection
 
@@ -102,7 +120,11 @@ class PostgresConnection:
     def transaction(self) -> Iterator[Sql]:
         try:
             connection = self._begin()
-            sql = _Sql(lambda text, values: connection.execute(_with_placeholders(text), values), self._replica)
+
+            def execute(statement: str, values: tuple[object, ...]) -> psycopg.Cursor[Any]:
+                return connection.execute(_with_placeholders(statement), values)
+
+            sql = _PostgresSql(execute, self._replica)
             try:
                 yield sql
             except BaseException:
@@ -123,51 +145,73 @@ class PostgresConnection:
             self._connection = None
 
 
-def _migrate(sql: Sql, name: str, *, may: bool) -> None:
-    tables = {row[0] for row in sql("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()")}
+def _check_database(sql: Sql, name: str) -> set[str] | None:
+    """Refuse a database that we cannot use. Return the migrations that it has, or None if it has no tables yet."""
+    tables = {row.tablename for row in sql("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()")}
     if tables and "ctxcert_migrations" not in tables:
         raise ConfigError(f"{name} holds some other program's tables; give ctxcert a database of its own")
-    if sql("SHOW server_encoding")[0][0] != "UTF8" or int(sql("SHOW server_version_num")[0][0]) < 140000:
+    [(encoding,)] = sql("SHOW server_encoding")
+    [(version,)] = sql("SHOW server_version_num")
+    if encoding != "UTF8" or int(version) < _OLDEST_SERVER:
         raise ConfigError(f"{name} must have the encoding UTF8, on PostgreSQL 14 or later")
-    applied = {row.name for row in sql("SELECT name FROM ctxcert_migrations")} if tables else set()
-    if unknown := sorted(applied - MIGRATIONS.keys()):
-        raise ConfigError(f"{name} was written by a newer ctxcert (it has the migration {unknown[0]}); upgrade ctxcert")
-    if not may:
-        return
     if not tables:
+        return None
+    applied = {row.name for row in sql("SELECT name FROM ctxcert_migrations")}
+    unknown = sorted(applied - MIGRATIONS.keys())
+    if unknown:
+        raise ConfigError(f"{name} was written by a newer ctxcert (it has the migration {unknown[0]}); upgrade ctxcert")
+    return applied
+
+
+def _migrate(sql: Sql, applied: set[str] | None) -> None:
+    """Apply the migrations that are missing."""
+    if applied is None:
         sql("CREATE TABLE ctxcert_migrations (name TEXT PRIMARY KEY)")
-    for migration in (migration for migration in MIGRATIONS if migration not in applied):
-        for statement in MIGRATIONS[migration]:
-            sql(re.sub(r"\b(BLOB|INTEGER|TEXT)\b", lambda found: _TYPES[found[0]], statement))
-        sql("INSERT INTO ctxcert_migrations VALUES (?)", migration)
+        applied = set()
+    for name, statements in MIGRATIONS.items():
+        if name in applied:
+            continue
+        for statement in statements:
+            sql(re.sub(r"\b(BLOB|INTEGER|TEXT)\b", lambda match: _TYPES[match.group()], statement))
+        sql("INSERT INTO ctxcert_migrations VALUES (?)", name)
 
 
 async def hear(url: str, replica: str, tell: Callable[[str], None], set_hearing: Callable[[bool], None]) -> None:
     """Pass on what the other replicas announce, and show them that this one is alive. Runs until cancelled."""
-    said = ""
+    logged_cause = ""
     while True:
         try:
             conninfo = make_conninfo(**_parameters(url))
             async with await psycopg.AsyncConnection.connect(conninfo, autocommit=True) as connection:
-                await _promptly(connection, f"SET idle_session_timeout = '{_PATIENCE_S}s'; LISTEN {_CHANNEL}")
-                await _promptly(connection, f"SELECT pg_advisory_lock_shared({_REPLICAS}, {replica})")
+                await _execute_or_cut(connection, f"SET idle_session_timeout = '{_IDLE_TIMEOUT_S}s'; LISTEN {_CHANNEL}")
+                await _execute_or_cut(connection, f"SELECT pg_advisory_lock_shared({_REPLICAS}, {replica})")
                 set_hearing(True)
-                said = ""
-                while True:
-                    async for notice in connection.notifies(timeout=_PING_S):
-                        sender, _, subject = notice.payload.partition(" ")
-                        if sender != replica:
-                            tell(subject)
-                    await _promptly(connection, "SELECT 1")
+                logged_cause = ""
+                await _relay(connection, replica, tell)
         except psycopg.Error as error:
             set_hearing(False)
-            if said != _cause(error):
-                log.warning("no link to the database", reason=(said := _cause(error)))
+            cause = _cause(error)
+            if cause != logged_cause:
+                log.warning("no link to the database", reason=cause)
+                logged_cause = cause
             await asyncio.sleep(_RETRY_S)
 
 
-async def _promptly(connection: psycopg.AsyncConnection[Any], statement: str) -> None:
-    """TCP notices neither a server that hangs nor a cut behind a pooler, and cancelling would wait for them too."""
+async def _relay(connection: psycopg.AsyncConnection[Any], replica: str, tell: Callable[[str], None]) -> None:
+    """Pass on the other replicas' announcements, and ping the server in between, until the connection fails."""
+    while True:
+        async for notice in connection.notifies(timeout=_PING_S):
+            sender, _, subject = notice.payload.partition(" ")
+            if sender != replica:
+                tell(subject)
+        await _execute_or_cut(connection, "SELECT 1")
+
+
+async def _execute_or_cut(connection: psycopg.AsyncConnection[Any], statement: str) -> None:
+    """Run a statement, and cut the connection if the answer is late.
+
+    TCP notices neither a server that hangs nor a cut behind a pooler, and cancelling would wait for them too.
+    """
 
     def cut() -> None:
         with contextlib.suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(connection.fileno())) as wire:

@@ -8,12 +8,13 @@ from typing import Any, Protocol
 
 from ctxcert.errors import CannotMeasure
 
-# Announcements, beside the names of nodes. No node can have these.
-EVERY_NODE, WORK = "*", "*work"
+# Subjects that can be announced, besides the names of nodes. No node can have these names.
+EVERY_NODE = "*"
+WORK = "*work"
 
 
 class StoreFailed(CannotMeasure):
-    """Such as on a full disk. The same request may work later."""
+    """The database failed, for example on a full disk. The same request may work later."""
 
 
 class Sql:
@@ -26,22 +27,24 @@ class Sql:
 
     def __call__(self, statement: str, *values: object) -> list[Any]:
         """Run one portable statement. Its rows are named tuples."""
-        cursor = self._execute(statement, tuple(map(storable, values)))
+        cursor = self._execute(statement, tuple(storable(value) for value in values))
         if not cursor.description:
             return []
-        row = _row_type(tuple(column[0] for column in cursor.description))
-        return [row._make(values) for values in cursor.fetchall()]
+        # In the DB-API, a column's name is the first item of its description.
+        row_type = _row_type(tuple(column[0] for column in cursor.description))
+        return [row_type._make(row) for row in cursor.fetchall()]
 
     def announce(self, subject: str) -> None:
-        """Once this commits, every replica's listeners hear that a node's answers or access, or the work, changed."""
+        """Tell every replica's listeners, once this commits, that a node's answers or access, or the work, changed."""
         self.announced.add(subject)
 
     def live_replicas(self) -> set[str]:
+        """Return the ids of the replicas that are running."""
         return {self.replica}
 
 
 def storable(value: object) -> object:
-    """Names and errors come from other programs, and PostgreSQL refuses this character in text."""
+    """Return a value without NUL characters. Names and errors from other programs may have them; PostgreSQL cannot."""
     return value.replace("\0", "\ufffd") if isinstance(value, str) else value
 
 
@@ -51,9 +54,9 @@ def _row_type(columns: tuple[str, ...]) -> Any:
 
 
 class Connection(Protocol):
-    """Used by one thread. It either writes or only reads, and a reader sees one moment of the store."""
+    """A connection for one thread. It either writes or only reads, and a reader sees one moment of the store."""
 
     def transaction(self) -> AbstractContextManager[Sql]:
-        """Raises StoreFailed for the database's own errors."""
+        """Open a transaction. It raises StoreFailed for the database's own errors."""
 
     def close(self) -> None: ...

@@ -11,14 +11,21 @@ from ctxcert.errors import ConfigError
 from ctxcert_aggregator.store.db.schema import MIGRATIONS
 from ctxcert_aggregator.store.db.sql import Sql, StoreFailed
 
+_LOCK_TIMEOUT_S = 30
+
 
 class SqliteConnection:
     def __init__(self, path: Path, replica: str, *, writes: bool) -> None:
-        self._path, self._replica = path, replica
-        self._connection = open_database(path).conn if writes else sqlite3.connect(path, timeout=30)
-        self._connection.execute(f"PRAGMA query_only = {not writes}")
-        # A deferred one would fail at its first write if a backup had written since its first read.
-        self._begin = "BEGIN IMMEDIATE" if writes else "BEGIN"
+        self._path = path
+        self._replica = replica
+        if writes:
+            self._connection = open_database(path).conn
+            # A deferred transaction would fail at its first write if a backup had written since its first read.
+            self._begin = "BEGIN IMMEDIATE"
+        else:
+            self._connection = sqlite3.connect(path, timeout=_LOCK_TIMEOUT_S)
+            self._connection.execute("PRAGMA query_only = ON")
+            self._begin = "BEGIN"
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[Sql]:
@@ -33,45 +40,55 @@ class SqliteConnection:
         self._connection.close()
 
 
-def _migrations() -> Migrations:
+def _migration_set() -> Migrations:
+    """Return the schema's migrations in the form that sqlite-utils applies."""
+    migrations = Migrations("ctxcert")
+
     def register(name: str, statements: tuple[str, ...]) -> None:
         @migrations(name=name)
         def migrate(db: Database) -> None:
             for statement in statements:
                 db.execute(statement)
 
-    migrations = Migrations("ctxcert")
     for name, statements in MIGRATIONS.items():
         register(name, statements)
     return migrations
 
 
-migrations = _migrations()
+_MIGRATION_SET = _migration_set()
 
 
 def open_database(path: Path) -> Database:
+    """Open or create the store for writing, and bring its schema up to date."""
     try:
-        db = Database(sqlite3.connect(path, timeout=30), execute_plugins=False)
+        db = Database(sqlite3.connect(path, timeout=_LOCK_TIMEOUT_S), execute_plugins=False)
     except sqlite3.Error as error:
         raise ConfigError(f"cannot open the store {path}: {error}") from None
     try:
-        _refuse_foreign(db, path)
+        _check_schema_is_ours(db, path)
         db.enable_wal()
         db.execute("PRAGMA foreign_keys = ON")
         db.execute("PRAGMA synchronous = FULL")  # an acknowledged sample survives a power cut
-        migrations.apply(db)
-    except (sqlite3.Error, ConfigError) as error:
+        _MIGRATION_SET.apply(db)
+    except ConfigError:
         db.close()
-        if isinstance(error, ConfigError):
-            raise
+        raise
+    except sqlite3.Error as error:
+        db.close()
         raise ConfigError(f"cannot use the store {path}: {error}; move it away or pass another --state-dir") from None
     return db
 
 
-def _refuse_foreign(db: Database, path: Path) -> None:
-    """sqlite-utils ignores migrations that it does not know, and we would then write in an older format."""
-    tables = set(db.table_names())
-    if tables and migrations.migrations_table not in tables:
+def _check_schema_is_ours(db: Database, path: Path) -> None:
+    """Refuse the database of another program, or of a newer release.
+
+    sqlite-utils ignores migrations that it does not know, and we would then write in an older format.
+    """
+    tables = db.table_names()
+    if not tables:
+        return
+    if _MIGRATION_SET.migrations_table not in tables:
         raise ConfigError(f"{path} is some other program's database; pass another --state-dir")
-    if tables and (unknown := [past.name for past in migrations.applied(db) if past.name not in MIGRATIONS]):
+    unknown = [migration.name for migration in _MIGRATION_SET.applied(db) if migration.name not in MIGRATIONS]
+    if unknown:
         raise ConfigError(f"{path} was written by a newer ctxcert (it has the migration {unknown[0]}); upgrade ctxcert")
