@@ -1,131 +1,225 @@
-"""A record's charts."""
+"""The charts of a record, and of a comparison."""
 
 from collections.abc import Sequence
 
 from markupsafe import Markup
 
-from ctxcert.messages import measured
 from ctxcert.text.units import format_ms, format_tokens
 from ctxcert.v1 import record_pb2 as pb
 from ctxcert_aggregator.judge import physics
-from ctxcert_aggregator.report import figures, svg, tables
-from ctxcert_aggregator.report.figures import Figure, Metric, count, percentile, shown
-from ctxcert_aggregator.report.svg import Bar, Column, Curves, Point, Series
+from ctxcert_aggregator.report import figures
+from ctxcert_aggregator.report.bar_chart import Bar, Part, draw_bars
+from ctxcert_aggregator.report.comparison import Comparison
+from ctxcert_aggregator.report.figures import METRICS, TIME_PER_TOKEN, TIMED_TURNS, Figure, Metric, count
+from ctxcert_aggregator.report.line_chart import ChartColumn, Limit, LineChart, Point, Series, draw_lines
 from ctxcert_aggregator.report.view import PROVISIONAL, UNCHECKED, RecordView
 
 
-def contexts(finding: RecordView) -> Markup:
-    record = finding.record
+def contexts(view: RecordView) -> Markup:
+    """Draw what fits, against the cold, warm and certified contexts."""
+    record = view.record
 
-    def bar(name: str, tokens: int, style: str, text: str = "") -> Bar:
-        rungs = sum(tier.tokens <= tokens for tier in record.tiers)
-        return Bar(name, text or figures.context(tokens), [(style, rungs)])
+    def bar(name: str, text: str, tokens: int, style: str) -> Bar:
+        tiers_reached = [tier for tier in record.tiers if tier.tokens <= tokens]
+        return Bar(name, text, [Part(style, len(tiers_reached))])
 
-    rows = [
-        bar("Fits", record.fits_context, "hollow", figures.fits(record)),
-        bar("Cold", record.cold_context, "light"),
-        bar("Warm", record.warm_context, "light"),
+    texts = view.contexts
+    bars = [
+        bar("Fits", texts["fits"], record.fits_context, "hollow"),
+        bar("Cold", texts["cold"], record.cold_context, "light"),
+        bar("Warm", texts["warm"], record.warm_context, "light"),
     ]
-    if finding.standing == PROVISIONAL:
-        rows.append(bar("Provisional", finding.claim, "hatched"))
-    instead = "not checked" if finding.standing == UNCHECKED else f"none: {finding.standing}" * finding.has_ended
-    rows.append(bar("Certified", finding.certified_context, "solid", instead))
-    description = "Context in tokens. " + " ".join(f"{row.name}: {row.text}." for row in rows)
-    return svg.bars(description, rows, [format_tokens(tier.tokens) for tier in record.tiers], left=80, right=56)
-
-
-def point(name: str, spread: pb.Percentiles) -> Point | None:
-    middle, high = percentile(spread, "p50"), percentile(spread, "p95")
-    return Point(middle, high, f"{name}: p50 {middle}, p95 {high}, count {spread.count}") if middle and high else None
+    if view.standing == PROVISIONAL:
+        bars.append(bar("Provisional", figures.context(view.claim), view.claim, "hatched"))
+    if view.standing == UNCHECKED:
+        certified = "not checked"
+    elif view.has_ended:
+        certified = f"none: {view.standing}"
+    else:
+        certified = figures.context(view.certified_context)
+    bars.append(bar("Certified", certified, view.certified_context, "solid"))
+    ticks = [format_tokens(tier.tokens) for tier in record.tiers]
+    return draw_bars("Context in tokens.", bars, left=80, right=56, ticks=ticks)
 
 
 def has_curves(record: pb.Record) -> bool:
-    """The decode bound is one too, where it failed a tier without a run."""
-    timed = (
-        metric.spread(t, turns).count for t in record.tiers for turns in figures.TURNS for metric in figures.METRICS
-    )
-    return any(timed) or any("decode_bound" in tier.failed_gates for tier in record.tiers)
+    """Return whether the latency charts would show anything: a timed turn, or a decode bound that failed a tier."""
+    for tier in record.tiers:
+        if "decode_bound" in tier.failed_gates:
+            return True
+        if any(metric.percentiles(tier, turns).count for turns in TIMED_TURNS for metric in METRICS):
+            return True
+    return False
 
 
 def latency(record: pb.Record, metric: Metric, climb: str) -> Markup:
-    kinds = {"first": climb} | ({"second": "history"} if climb == "warm" else {})
-    series = [
-        Series(style, [point(f"{format_tokens(t.tokens)} {turns}", metric.spread(t, turns)) for t in record.tiers])
-        for style, turns in kinds.items()
-    ]
-    gates = {metric.gate, "decode_bound"} if metric.gate == "decode" else {metric.gate}
+    """Draw one time of one climb by tier, against its budget."""
+    series = [Series("first", _tier_points(record, metric, climb))]
+    if climb == "warm":
+        series.append(Series("second", _tier_points(record, metric, "history")))
+    budget_ms = metric.budget_ms(record.profile, climb)
+    sentences = [f"{climb.capitalize()} {metric.title} by tier, against a budget of {format_ms(budget_ms)}."]
     columns = []
     for index, tier in enumerate(record.tiers):
-        failed = bool(gates & set(figures.failed_gates(tier, climb)))
-        absent = "not run" if getattr(tier, climb).verdict == pb.VERDICT_NOT_RUN else "no data"
-        note = "failed" if failed else "" if any(each.points[index] for each in series) else absent
-        columns.append(Column(format_tokens(tier.tokens), note, failed))
-    budget = metric.budget_ms(record.profile, climb)
-    description = f"{climb.capitalize()} {metric.title} by tier, against a budget of {format_ms(budget)}. " + " ".join(
-        f"{column.name}: {tables.span(metric.spread(tier, climb)) if first else ''} {column.note}".strip() + "."
-        for tier, column, first in zip(record.tiers, columns, series[0].points, strict=True)
+        has_point = any(each.points[index] for each in series)
+        column = _latency_column(tier, metric, climb, has_point=has_point)
+        columns.append(column)
+        times = figures.span(metric.percentiles(tier, climb)) if series[0].points[index] else ""
+        sentences.append(f"{column.name}: {times} {column.note}".strip() + ".")
+    chart = LineChart(
+        description=" ".join(sentences),
+        columns=columns,
+        series=series,
+        format_value=format_ms,
+        limit=_budget_line(budget_ms),
+        floor=_decode_floor(record, budget_ms) if metric is TIME_PER_TOKEN else [],
     )
-    floor = _floor(record, budget) if metric.gate == "decode" else []
-    return svg.curves(Curves(description, columns, series, format_ms, (budget, f"budget {format_ms(budget)}"), floor))
+    return draw_lines(chart)
 
 
-def _floor(record: pb.Record, budget_ms: float) -> list[float | None]:
-    """Up to where it crosses the budget. The tiers beyond would squeeze the measured ones against the axis."""
-    found: list[float | None] = []
+def _point(name: str, percentiles: pb.Percentiles) -> Point | None:
+    middle = figures.p50(percentiles)
+    high = figures.p95(percentiles)
+    if middle is None or high is None:
+        return None
+    return Point(middle, high, title=f"{name}: p50 {middle}, p95 {high}, count {percentiles.count}")
+
+
+def _tier_points(record: pb.Record, metric: Metric, turns: str) -> list[Point | None]:
+    return [_point(f"{format_tokens(tier.tokens)} {turns}", metric.percentiles(tier, turns)) for tier in record.tiers]
+
+
+def _budget_line(budget_ms: float) -> Limit:
+    return Limit(budget_ms, f"budget {format_ms(budget_ms)}")
+
+
+def _latency_column(tier: pb.TierResult, metric: Metric, climb: str, *, has_point: bool) -> ChartColumn:
+    name = format_tokens(tier.tokens)
+    gates = {metric.gate}
+    if metric is TIME_PER_TOKEN:
+        gates.add("decode_bound")
+    if gates.intersection(figures.failed_gates(tier, climb)):
+        return ChartColumn(name, "failed", failed=True)
+    if has_point:
+        return ChartColumn(name)
+    if figures.latency_of(tier, climb).verdict == pb.VERDICT_NOT_RUN:
+        return ChartColumn(name, "not run")
+    return ChartColumn(name, "no data")
+
+
+def _decode_floor(record: pb.Record, budget_ms: float) -> list[float | None]:
+    """Return the decode bound by tier, up to where it crosses the budget.
+
+    The tiers beyond that would squeeze the measured ones against the axis.
+    """
+    floor = []
     for tier in record.tiers:
         bound = physics.decode_bound(record.cell, tier.tokens)
-        found.append(bound.ms_per_token if bound else None)
+        floor.append(bound.ms_per_token if bound else None)
         if bound and bound.ms_per_token > budget_ms and not tier.cold.decode_ms_per_token.count:
             break
-    return found
+    return floor
+
+
+def compared_latency(comparison: Comparison, metric: Metric, climb: str) -> Markup:
+    """Draw one time of one climb for both records, with the budget if they share it."""
+    columns = []
+    points_a = []
+    points_b = []
+    for pair in comparison.tier_pairs:
+        name = format_tokens(pair.tokens)
+        columns.append(ChartColumn(name))
+        points_a.append(_point(f"A at {name}", metric.percentiles(pair.a, climb)))
+        points_b.append(_point(f"B at {name}", metric.percentiles(pair.b, climb)))
+    budget_a = metric.budget_ms(comparison.a.record.profile, climb)
+    budget_b = metric.budget_ms(comparison.b.record.profile, climb)
+    chart = LineChart(
+        description=f"{climb.capitalize()} {metric.title} by tier, for A and B. The table of times has the figures.",
+        columns=columns,
+        series=[Series("first", points_a), Series("second", points_b)],
+        format_value=format_ms,
+        limit=_budget_line(budget_a) if budget_a == budget_b else None,
+    )
+    return draw_lines(chart)
 
 
 def quality(record: pb.Record) -> Markup:
-    scored = [("short", record.short_context_quality.total, None)]
-    columns, points = [], []
-    for name, score, tier in [*scored, *((format_tokens(t.tokens), t.quality.total, t) for t in record.tiers)]:
-        failed = tier is not None and "quality" in tier.failed_gates
-        columns.append(Column(name, "failed" if failed else "" if score.count else "not run", failed))
-        share = Figure(score.hits / score.count) if score.count else None
-        points.append(Point(share, share, f"{name}: {figures.score(score)}") if share else None)
-    limit = measured(record.short_context_quality, "limit")
-    description = "Share of probes answered rightly. " + " ".join(f"{each.title}." for each in points if each)
-    line = (limit, f"limit {limit:.0%}") if limit else None
-    return svg.curves(Curves(description, columns, [Series("first", points)], "{:.0%}".format, line, top=1))
+    """Draw the share of probes that were answered rightly, at short context and at each tier."""
+    short = record.short_context_quality
+    columns = [_quality_column("short", short.total, failed=False)]
+    points = [_quality_point("short", short.total)]
+    for tier in record.tiers:
+        name = format_tokens(tier.tokens)
+        columns.append(_quality_column(name, tier.quality.total, failed="quality" in tier.failed_gates))
+        points.append(_quality_point(name, tier.quality.total))
+    chart = LineChart(
+        description="Share of probes answered rightly. " + " ".join(f"{point.title}." for point in points if point),
+        columns=columns,
+        series=[Series("first", points)],
+        format_value="{:.0%}".format,
+        limit=Limit(short.limit, f"limit {short.limit:.0%}") if short.limit else None,
+        top=1,
+    )
+    return draw_lines(chart)
 
 
-def telling_tiers(finding: RecordView) -> dict[str, list[pb.Reuse]]:
-    """The reuse at the tier claimed, and at the one above, which is where it may have broken down."""
-    rows = finding.record.reuse_slope
-    tiers = sorted({row.tier_tokens for row in rows})
-    chosen = [tokens for tokens in tiers if tokens >= finding.claim][: 2 if finding.claim else 1] or tiers[-1:]
-    return {format_tokens(tokens): [row for row in rows if row.tier_tokens == tokens] for tokens in chosen}
+def _quality_column(name: str, probes: pb.Score, *, failed: bool) -> ChartColumn:
+    if failed:
+        return ChartColumn(name, "failed", failed=True)
+    return ChartColumn(name) if probes.count else ChartColumn(name, "not run")
+
+
+def _quality_point(name: str, probes: pb.Score) -> Point | None:
+    if not probes.count:
+        return None
+    share = Figure(probes.hits / probes.count)
+    return Point(middle=share, high=share, title=f"{name}: {figures.score(probes)}")
+
+
+def reuse_near_claim(view: RecordView) -> dict[str, list[pb.Reuse]]:
+    """Return the reuse rows by tier, at the tier claimed and at the one above, where reuse may have broken down.
+
+    Without a claim that is the lowest tier. If no tier from the claim up has rows, it is the highest that has any.
+    """
+    slope = view.record.reuse_slope
+    tiers = sorted({row.tier_tokens for row in slope})
+    from_claim = [tokens for tokens in tiers if tokens >= view.claim]
+    wanted = 2 if view.claim else 1
+    chosen = from_claim[:wanted] or tiers[-1:]
+    by_tier = {}
+    for tokens in chosen:
+        by_tier[format_tokens(tokens)] = [row for row in slope if row.tier_tokens == tokens]
+    return by_tier
 
 
 def reuse(rows: Sequence[pb.Reuse]) -> Markup:
-    def bar(row: pb.Reuse) -> Bar:
-        reused, computed = measured(row, "reused_tokens"), measured(row, "prefilled_tokens")
-        if reused is None or computed is None:
-            return Bar(figures.turn_name(row), f"no counts; stable context {tables.stable_context(row)}")
-        return Bar(
-            figures.turn_name(row), f"{count(reused)} + {count(computed)}", [("light", reused), ("hatched", computed)]
-        )
+    """Draw the prompt tokens that each kind of turn reused and recomputed."""
+    return draw_bars("Prompt tokens reused + recomputed.", [_reuse_bar(row) for row in rows], left=140, right=110)
 
-    return _bars("Prompt tokens reused + recomputed.", [bar(row) for row in rows], right=110)
+
+def _reuse_bar(row: pb.Reuse) -> Bar:
+    name = figures.turn_name(row)
+    if not (row.HasField("reused_tokens") and row.HasField("prefilled_tokens")):
+        return Bar(name, f"no counts; stable context {figures.stable_context(row)}")
+    parts = [Part("light", row.reused_tokens), Part("hatched", row.prefilled_tokens)]
+    return Bar(name, f"{count(row.reused_tokens)} + {count(row.prefilled_tokens)}", parts)
 
 
 def phases(rows: Sequence[pb.Reuse]) -> Markup:
-    def bar(row: pb.Reuse) -> Bar:
-        split, total = row.HasField("ensure_prefix_ms"), shown(measured(row, "turn_ms"), format_ms)
-        if not (split or row.HasField("prefill_ms") or row.HasField("decode_ms")):
-            return Bar(figures.turn_name(row), f"{total}; the backend gives no phases")
-        parts = [("solid", row.ensure_prefix_ms), ("hatched", row.prefill_suffix_ms if split else row.prefill_ms)]
-        parts.append(("light", row.decode_ms))
-        parts.append(("hollow", row.turn_ms - sum(length for _, length in parts)))
-        return Bar(figures.turn_name(row), total, parts)
-
-    return _bars("Turn time, by phase.", [bar(row) for row in rows], right=70)
+    """Draw where the time of each kind of turn went."""
+    return draw_bars("Turn time, by phase.", [_phases_bar(row) for row in rows], left=140, right=70)
 
 
-def _bars(title: str, rows: Sequence[Bar], right: int) -> Markup:
-    return svg.bars(" ".join([title, *(f"{row.name}: {row.text}." for row in rows)]), rows, left=140, right=right)
+def _phases_bar(row: pb.Reuse) -> Bar:
+    name = figures.turn_name(row)
+    total = figures.shown_field(row, "turn_ms", format_ms)
+    if row.HasField("ensure_prefix_ms"):
+        parts = [Part("solid", row.ensure_prefix_ms), Part("hatched", row.prefill_suffix_ms)]
+    elif row.HasField("prefill_ms") or row.HasField("decode_ms"):
+        parts = [Part("hatched", row.prefill_ms)]
+    else:
+        return Bar(name, f"{total}; the backend gives no phases")
+    parts.append(Part("light", row.decode_ms))
+    rest_ms = row.turn_ms - sum(part.length for part in parts)
+    parts.append(Part("hollow", rest_ms))
+    return Bar(name, total, parts)

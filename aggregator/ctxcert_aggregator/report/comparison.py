@@ -1,48 +1,66 @@
-"""Two records side by side, or the reasons why their figures do not measure the same thing."""
+"""Two records side by side."""
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import NamedTuple
 
-from markupsafe import Markup
+from ctxcert.answers.lifecycle import has_expired
+from ctxcert.text.units import format_tokens
+from ctxcert.v1.record_pb2 import VERDICT_PASS, Percentiles, Record, TierResult
+from ctxcert_aggregator.report import comparability, figures, origin
+from ctxcert_aggregator.report.figures import ABSENT, CLIMBS, METRICS, TIMED_TURNS, Figure, Metric, score, shown
+from ctxcert_aggregator.report.table import Table, figure_columns, text_columns
+from ctxcert_aggregator.report.view import NOTHING, UNCHECKED, RecordView
 
-from ctxcert.facts import FACTS, text_of
-from ctxcert.text.units import format_ms, format_tokens
-from ctxcert.v1.cell_pb2 import ResultClass
-from ctxcert.v1.policy_pb2 import Level, Workload
-from ctxcert.v1.record_pb2 import VERDICT_PASS, Record, TierResult, Verdict
-from ctxcert_aggregator.report import charts, figures, svg, tables
-from ctxcert_aggregator.report.figures import ABSENT, METRICS, TURNS, Figure, Metric, percentile, shown, words
-from ctxcert_aggregator.report.tables import Row, Table
-from ctxcert_aggregator.report.view import CERTIFIED, NOTHING, PROVISIONAL, RecordView
+_ARROW = "\N{RIGHTWARDS ARROW}"
 
-_TO = "\N{RIGHTWARDS ARROW}"
-_WORKLOAD = list(Workload.DESCRIPTOR.fields_by_name)
-_PROMPTS = {
-    "context_digest": "the stable context is different code (context_digest)",
-    "probe_digest": "the prompts are of different versions of ctxcert's workload (probe_digest)",
-}
+
+class ChangedFact(NamedTuple):
+    name: str
+    a: str
+    b: str
+
+
+class TierPair(NamedTuple):
+    """One tier in both records. A record whose ladder lacks it has an empty result."""
+
+    tokens: int
+    a: TierResult
+    b: TierResult
+
+
+class Median(NamedTuple):
+    figure: Figure | None
+    turn_count: int
 
 
 @dataclass(frozen=True)
 class Difference:
+    """One time in both records, for one kind of turn at one tier."""
+
     tier_tokens: int
     turns: str
     metric: Metric
-    a: Figure | None
-    b: Figure | None
-    counts: tuple[int, int]
+    a: Median
+    b: Median
 
     @property
     def ratio(self) -> float | None:
-        """B over A, when both medians are exact."""
-        a, b = self.a, self.b
-        return b.value / a.value if a and b and a.value and not (a.is_lower_bound or b.is_lower_bound) else None
+        """B over A, if both medians are exact."""
+        a = self.a.figure
+        b = self.b.figure
+        if a is None or b is None or not a.value:
+            return None
+        if a.is_lower_bound or b.is_lower_bound:
+            return None
+        return b.value / a.value
 
     def __str__(self) -> str:
-        change = "" if self.ratio is None else f" ({round(100 * (self.ratio - 1)):+d}%)"
-        return f"{shown(self.a)} {_TO} {shown(self.b)}{change}"
+        text = f"{shown(self.a.figure)} {_ARROW} {shown(self.b.figure)}"
+        if self.ratio is not None:
+            text += f" ({round(100 * (self.ratio - 1)):+d}%)"
+        return text
 
 
 @dataclass(frozen=True)
@@ -56,33 +74,23 @@ class Comparison:
 
     @property
     def next_expiry(self) -> datetime | None:
+        """When the first of the records that still hold will expire."""
         holding = [side for side in (self.a, self.b) if not side.has_ended]
         return min((side.record.expires_at.ToDatetime(UTC) for side in holding), default=None)
 
     def at(self, moment: datetime) -> "Comparison":
-        """As it will read then. What was known of each record's status is no newer for that."""
-        a, b = (side.once_expired() if replace(side, as_of=moment).has_ended else side for side in (self.a, self.b))
-        return Comparison(a, b)
+        """Return the comparison as it will read at a later moment."""
+        return Comparison(_view_at(self.a, moment), _view_at(self.b, moment))
 
     @property
     def obstacles(self) -> list[str]:
-        return list(_obstacles(self.a.record, self.b.record))
+        """The reasons why no figure can be compared."""
+        return comparability.obstacles(self.a.record, self.b.record)
 
     @property
     def caveats(self) -> list[str]:
-        """Times are still comparable, but the contexts were not earned in the same way."""
-        a, b = self.a.record, self.b.record
-        differs = {
-            "budgets or quality limits": any(
-                getattr(a.profile, name) != getattr(b.profile, name)
-                for name in ("cold", "warm", "decode_ms_per_token", "quality")
-            ),
-            "ladders": a.profile.tiers != b.profile.tiers,
-            f"levels ({words(Level, a.level)} and {words(Level, b.level)})": a.level != b.level,
-            "versions of the judge": a.provenance.judge_version != b.provenance.judge_version,
-        }
-        found = [f"they have different {name}" for name, is_different in differs.items() if is_different]
-        return found + [f"{name} was broken off" for name, side in self.sides.items() if side.record.interruption.kind]
+        """The reasons why only the times can be compared."""
+        return comparability.caveats(self.a.record, self.b.record)
 
     @property
     def verdict(self) -> str:
@@ -90,105 +98,120 @@ class Comparison:
             return f"Not comparable: {'; '.join(self.obstacles)}."
         if self.caveats:
             return f"Times are comparable, but contexts are not: {'; '.join(self.caveats)}."
-        relation = "more than" if self.b.claim > self.a.claim else "less than" if self.b.claim < self.a.claim else ""
-        return f"B reached {relation or 'as much as'} A: {_claim(self.b)} against {_claim(self.a)}."
+        if self.b.claim > self.a.claim:
+            relation = "more than"
+        elif self.b.claim < self.a.claim:
+            relation = "less than"
+        else:
+            relation = "as much as"
+        return f"B reached {relation} A: {_reached(self.b)} against {_reached(self.a)}."
 
     @property
-    def changed_facts(self) -> list[tuple[str, str, str]]:
-        sides = [side.record.cell.facts for side in self.sides.values()]
-        rows = []
-        for name in dict.fromkeys([*FACTS, *sorted({*sides[0], *sides[1]})]):
-            before, after = (tables.fact_text(name, each[name]) if name in each else "unknown" for each in sides)
-            rows += [(name, before, after)] * (before != after)
-        return rows
+    def changed_facts(self) -> list[ChangedFact]:
+        a = self.a.record
+        b = self.b.record
+        names = origin.in_fact_order([*a.cell.facts, *b.cell.facts])
+        facts = [ChangedFact(name, _fact_text(a, name), _fact_text(b, name)) for name in names]
+        return [fact for fact in facts if fact.a != fact.b]
+
+    @property
+    def tier_pairs(self) -> list[TierPair]:
+        """Every tier of either ladder, ascending."""
+        in_a = {tier.tokens: tier for tier in self.a.record.tiers}
+        in_b = {tier.tokens: tier for tier in self.b.record.tiers}
+        pairs = []
+        for tokens in sorted(in_a.keys() | in_b.keys()):
+            empty = TierResult(tokens=tokens)
+            pairs.append(TierPair(tokens, in_a.get(tokens, empty), in_b.get(tokens, empty)))
+        return pairs
 
     @property
     def differences(self) -> list[Difference]:
-        found = []
-        for a, b in self._tiers():
-            for turns in TURNS:
-                for metric in METRICS:
-                    one, other = metric.spread(a, turns), metric.spread(b, turns)
-                    if one.count or other.count:
-                        medians = percentile(one, "p50"), percentile(other, "p50")
-                        found.append(Difference(a.tokens, turns, metric, *medians, (one.count, other.count)))
-        return [] if self.obstacles else found
+        """Every time that either record has, unless the records are not comparable."""
+        if self.obstacles:
+            return []
+        differences = []
+        for pair, turns, metric in itertools.product(self.tier_pairs, TIMED_TURNS, METRICS):
+            a = _median(metric.percentiles(pair.a, turns))
+            b = _median(metric.percentiles(pair.b, turns))
+            if a.turn_count or b.turn_count:
+                differences.append(Difference(tier_tokens=pair.tokens, turns=turns, metric=metric, a=a, b=b))
+        return differences
 
     def tables(self) -> list[Table]:
-        facts = self.changed_facts
-        changed = Table("Facts that differ", ("Fact", "A", "B"), facts, "" if facts else "No fact differs.")
+        """Return the facts that differ, and the figures if they are comparable."""
         if self.obstacles:
-            return [changed]
-        by_tier = [
-            (format_tokens(a.tokens), *map(_outcome, (a, b)), *(figures.score(each.quality.total) for each in (a, b)))
-            for a, b in self._tiers()
+            return [self._facts_table()]
+        return [self._facts_table(), self._contexts_table(), self._tiers_table(), self._times_table()]
+
+    def _facts_table(self) -> Table:
+        facts = self.changed_facts
+        note = "" if facts else "No fact differs."
+        return Table("Facts that differ", text_columns("Fact", "A", "B"), facts, note)
+
+    def _contexts_table(self) -> Table:
+        in_a = self.a.contexts
+        in_b = self.b.contexts
+        rows = [(name.capitalize(), in_a[name], in_b[name]) for name in in_a]
+        rows.append(("Reached", _reached(self.a), _reached(self.b)))
+        return Table("Context", text_columns("Context") + figure_columns("A", "B"), rows)
+
+    def _tiers_table(self) -> Table:
+        rows = [
+            (format_tokens(tokens), _outcome(a), _outcome(b), score(a.quality.total), score(b.quality.total))
+            for tokens, a, b in self.tier_pairs
         ]
-        note = f"Medians, A {_TO} B, where both were measured. With few turns, a small change is noise."
-        headings = ("Tier", "Turns", ">Counts", ">First output", ">Per token", ">Turn")
-        return [
-            changed,
-            Table("Context", ("Context", ">A", ">B"), list(self._contexts())),
-            Table("Tiers", ("Tier", "A", "B", ">Probes A", ">Probes B"), by_tier),
-            Table("Times", headings, list(self._times()), note),
-        ]
+        return Table("Tiers", text_columns("Tier", "A", "B") + figure_columns("Probes A", "Probes B"), rows)
 
-    def chart(self, metric: Metric, turns: str) -> Markup:
-        pairs = self._tiers()
-        series = [
-            svg.Series(
-                style, [charts.point(f"{name} at {format_tokens(t.tokens)}", metric.spread(t, turns)) for t in own]
-            )
-            for style, name, own in zip(("first", "second"), self.sides, zip(*pairs, strict=True), strict=True)
-        ]
-        budget, *other = {metric.budget_ms(side.record.profile, turns) for side in self.sides.values()}
-        limit = None if other else (budget, f"budget {format_ms(budget)}")
-        columns = [svg.Column(format_tokens(a.tokens)) for a, _ in pairs]
-        description = f"{turns.capitalize()} {metric.title} by tier, for A and B. The table of times has the figures."
-        return svg.curves(svg.Curves(description, columns, series, format_ms, limit))
-
-    def _tiers(self) -> list[tuple[TierResult, TierResult]]:
-        a, b = ({tier.tokens: tier for tier in side.record.tiers} for side in self.sides.values())
-        return [(a.get(n, TierResult(tokens=n)), b.get(n, TierResult(tokens=n))) for n in sorted(a.keys() | b.keys())]
-
-    def _times(self) -> Iterator[Row]:
-        for (tokens, turns), group in itertools.groupby(self.differences, lambda each: (each.tier_tokens, each.turns)):
-            row = list(group)
-            if all(counts := [max(each.counts[side] for each in row) for side in (0, 1)]):
-                cells = {each.metric: str(each) for each in row}
-                yield format_tokens(tokens), turns, "{}, {}".format(*counts), *(cells.get(m, ABSENT) for m in METRICS)
-
-    def _contexts(self) -> Iterator[Row]:
-        records = self.a.record, self.b.record
-        yield "Fits", *map(figures.fits, records)
-        yield "Cold", *(figures.context(each.cold_context) for each in records)
-        yield "Warm", *(figures.context(each.warm_context) for each in records)
-        yield "Reached", _claim(self.a), _claim(self.b)
+    def _times_table(self) -> Table:
+        rows = []
+        groups = itertools.groupby(self.differences, key=lambda each: (each.tier_tokens, each.turns))
+        for (tokens, turns), group in groups:
+            by_metric = {difference.metric: difference for difference in group}
+            count_a = max(difference.a.turn_count for difference in by_metric.values())
+            count_b = max(difference.b.turn_count for difference in by_metric.values())
+            if count_a and count_b:
+                times = [str(by_metric.get(metric, ABSENT)) for metric in METRICS]
+                rows.append((format_tokens(tokens), turns, f"{count_a}, {count_b}", *times))
+        columns = text_columns("Tier", "Turns") + figure_columns("Counts", "First output", "Per token", "Turn")
+        note = f"Medians, A {_ARROW} B, where both were measured. With few turns, a small change is noise."
+        return Table("Times", columns, rows, note)
 
 
-def _obstacles(a: Record, b: Record) -> Iterator[str]:
-    if a.result_class != b.result_class:
-        one, other = (words(ResultClass, each.result_class) for each in (a, b))
-        yield f"the result classes differ ({one} in A, {other} in B)"
-    sides = [(name, *(getattr(each.profile.workload, name) for each in (a, b))) for name in _WORKLOAD]
-    if differing := [f"{name} is {in_a} in A and {in_b} in B" for name, in_a, in_b in sides if in_a != in_b]:
-        yield f"the workloads differ ({', '.join(differing)})"
-    if a.concurrency != b.concurrency:
-        yield f"the concurrency differs ({a.concurrency} in A, {b.concurrency} in B)"
-    yield from (why for name, why in _PROMPTS.items() if text_of(a.cell.facts, name) != text_of(b.cell.facts, name))
+def _view_at(view: RecordView, moment: datetime) -> RecordView:
+    """Return a view as it will be later. A record that still holds keeps the time at which its status was read."""
+    if view.has_ended or has_expired(view.record.expires_at, moment):
+        return view.once_expired()
+    return view
 
 
-def _claim(side: RecordView) -> str:
-    if not side.claim:
+def _median(percentiles: Percentiles) -> Median:
+    return Median(figures.p50(percentiles), percentiles.count)
+
+
+def _fact_text(record: Record, name: str) -> str:
+    if name not in record.cell.facts:
+        return "unknown"
+    return origin.fact_text(name, record.cell.facts[name])
+
+
+def _reached(view: RecordView) -> str:
+    """Return the context that a record gave, with what that is worth now."""
+    if not view.claim:
         return NOTHING
-    was_provisional = side.has_ended and not side.record.certified_context
-    standing = side.standing if side.standing in (CERTIFIED, PROVISIONAL) or side.has_ended else "status not checked"
-    return f"{format_tokens(side.claim)} ({'provisional, ' * was_provisional}{standing})"
+    if view.standing == UNCHECKED:
+        standing = "status not checked"
+    elif view.has_ended and not view.record.certified_context:
+        standing = f"provisional, {view.standing}"
+    else:
+        standing = view.standing
+    return f"{format_tokens(view.claim)} ({standing})"
 
 
 def _outcome(tier: TierResult) -> str:
-    passed = [climb for climb in ("cold", "warm") if getattr(tier, climb).verdict == VERDICT_PASS]
     if not tier.verdict:
         return "not in the ladder"
+    passed = [climb for climb in CLIMBS if figures.latency_of(tier, climb).verdict == VERDICT_PASS]
     if len(passed) == 1 and not tier.failed_gates:
         return f"only {passed[0]} passed"
-    return words(Verdict, tier.verdict) + f": {', '.join(tier.failed_gates)}" * bool(tier.failed_gates)
+    return figures.verdict_with_gates(tier.verdict, list(tier.failed_gates))

@@ -11,8 +11,8 @@ from markupsafe import Markup
 from ctxcert import __version__
 from ctxcert.text.times import format_moment
 from ctxcert.text.units import format_tokens
-from ctxcert.v1 import record_pb2
-from ctxcert_aggregator.report import charts, figures, svg, tables
+from ctxcert_aggregator.report import charts, figures, line_chart, origin, tables
+from ctxcert_aggregator.report.table import Stressed
 from ctxcert_aggregator.report.text import printable
 
 _TEMPLATES = resources.files("ctxcert_aggregator.report") / "templates"
@@ -21,7 +21,9 @@ _SCRIPT = (_TEMPLATES / "expiry.js").read_text("utf-8")
 
 
 def _digest(source: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+    """Return the name by which a content security policy allows an inline style or script."""
+    digest = hashlib.sha256(source.encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"
 
 
 CONTENT_POLICY = (
@@ -31,14 +33,18 @@ CONTENT_POLICY = (
 
 
 def _as_text(value: object) -> object:
-    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    """Return a template's value without control characters. Markup was made here, and is left alone."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return printable(value)
+    return value
 
 
 @functools.cache
 def environment(*packages: str) -> jinja2.Environment:
-    """With the templates of these packages too."""
-    made = jinja2.Environment(
-        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(name) for name in (*packages, "ctxcert_aggregator.report")]),
+    """Return the environment with the report's templates, and with those of any other packages that are named."""
+    loaders = [jinja2.PackageLoader(name) for name in (*packages, "ctxcert_aggregator.report")]
+    templates = jinja2.Environment(
+        loader=jinja2.ChoiceLoader(loaders),
         autoescape=True,
         finalize=_as_text,
         undefined=jinja2.StrictUndefined,
@@ -46,7 +52,17 @@ def environment(*packages: str) -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    made.filters.update(moment=format_moment, tokens=format_tokens)
-    made.globals.update(charts=charts, figures=figures, tables=tables, marks=svg.MARKS, pb=record_pb2)
-    made.globals.update(style=Markup(_STYLE), script=Markup(_SCRIPT), policy=CONTENT_POLICY, version=__version__)
-    return made
+    templates.filters.update(moment=format_moment, tokens=format_tokens)
+    templates.tests.update(stressed=lambda value: isinstance(value, Stressed))
+    templates.globals.update(
+        charts=charts,
+        figures=figures,
+        origin=origin,
+        tables=tables,
+        marks=line_chart.MARKS,
+        style=Markup(_STYLE),
+        script=Markup(_SCRIPT),
+        policy=CONTENT_POLICY,
+        version=__version__,
+    )
+    return templates

@@ -1,221 +1,186 @@
-"""A record's tables as plain text. HTML and Markdown show the same ones."""
+"""The tables of what was measured. HTML and Markdown show the same ones."""
 
-from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container
+from typing import NamedTuple
 
-from ctxcert.facts import FACTS, value_of
 from ctxcert.messages import measured
-from ctxcert.text.times import format_moment
 from ctxcert.text.units import format_bytes, format_ms, format_tokens
 from ctxcert.v1 import record_pb2 as pb
-from ctxcert.v1.cell_pb2 import ResultClass
-from ctxcert.v1.fact_pb2 import Fact, FactSource
-from ctxcert.v1.policy_pb2 import Level
 from ctxcert_aggregator.judge import physics
 from ctxcert_aggregator.report import figures
-from ctxcert_aggregator.report.figures import ABSENT, METRICS, TURNS, count, percentile, score, shown, words
+from ctxcert_aggregator.report.figures import ABSENT, METRICS, count, score, shown, shown_field
+from ctxcert_aggregator.report.rows import TierRow
+from ctxcert_aggregator.report.table import Row, Stressed, Table, figure_columns, text_columns
 from ctxcert_aggregator.report.view import PROVISIONAL, UNCHECKED, RecordView
 
-Row = Sequence[str]
 
-_REUSE = {
-    "stable_tokens": "Stable",
-    "suffix_tokens": "Suffix",
-    "reused_tokens": "Reused",
-    "prefilled_tokens": "Recomputed",
-    "recomputed_history_tokens": "Of that, history",
-    "dropped_tokens": "Evicted",
-    "prefill_ms": "Prefill",
-    "ensure_prefix_ms": "EnsurePrefix",
-    "prefill_suffix_ms": "PrefillSuffix",
-    "decode_ms": "Decode",
-    "turn_ms": "Turn time",
-}
-_OF_FEW_BACKENDS = ("dropped_tokens", "ensure_prefix_ms", "prefill_suffix_ms")
+class _ReuseColumn(NamedTuple):
+    field: str
+    heading: str
+    format_value: Callable[[float], str]
+    hide_if_empty: bool = False  # for a figure that only a few backends give
 
 
-@dataclass(frozen=True)
-class Table:
-    title: str
-    headings: Row  # one that starts with ">" is a column of figures
-    rows: Sequence[Row]
-    note: str = ""
-    stressed: Container[str] = ()  # values that should catch the eye
+_REUSE_COLUMNS = (
+    _ReuseColumn("stable_tokens", "Stable", count),
+    _ReuseColumn("suffix_tokens", "Suffix", count),
+    _ReuseColumn("reused_tokens", "Reused", count),
+    _ReuseColumn("prefilled_tokens", "Recomputed", count),
+    _ReuseColumn("recomputed_history_tokens", "Of that, history", count),
+    _ReuseColumn("dropped_tokens", "Evicted", count, hide_if_empty=True),
+    _ReuseColumn("prefill_ms", "Prefill", format_ms),
+    _ReuseColumn("ensure_prefix_ms", "EnsurePrefix", format_ms, hide_if_empty=True),
+    _ReuseColumn("prefill_suffix_ms", "PrefillSuffix", format_ms, hide_if_empty=True),
+    _ReuseColumn("decode_ms", "Decode", format_ms),
+    _ReuseColumn("turn_ms", "Turn time", format_ms),
+)
+_GROWTH_RATIOS = [field.name for field in pb.Growth.DESCRIPTOR.fields if field.has_presence]
+_GATE_COLUMNS = text_columns("Tier", "Gate", "Verdict", "Reason")
 
-    @property
-    def columns(self) -> list[tuple[str, bool]]:
-        return [(heading.removeprefix(">"), heading.startswith(">")) for heading in self.headings]
 
-
-def contexts(finding: RecordView) -> Table:
-    record = finding.record
+def contexts(view: RecordView) -> Table:
+    texts = view.contexts
     rows = [
-        ("Fits", figures.fits(record), "Memory allows it. That says nothing of speed or answers."),
-        ("Cold", figures.context(record.cold_context), "Turns that read their whole prompt stay in budget."),
-        ("Warm", figures.context(record.warm_context), "Turns on a cached context reuse it and stay in budget."),
+        ("Fits", texts["fits"], "Memory allows it. That says nothing of speed or answers."),
+        ("Cold", texts["cold"], "Turns that read their whole prompt stay in budget."),
+        ("Warm", texts["warm"], "Turns on a cached context reuse it and stay in budget."),
     ]
-    if finding.standing == PROVISIONAL:
-        rows.append(("Provisional", format_tokens(finding.claim), "The smaller of cold and warm, with reservations."))
-    certified = "not checked" if finding.standing == UNCHECKED else figures.context(finding.certified_context)
-    meaning = "The smaller of cold and warm, if valid and without reservations."
-    return Table("Context", ("Context", ">Tokens", "Meaning"), [*rows, ("Certified", certified, meaning)])
+    if view.standing == PROVISIONAL:
+        rows.append(("Provisional", format_tokens(view.claim), "The smaller of cold and warm, with reservations."))
+    certified = "not checked" if view.standing == UNCHECKED else figures.context(view.certified_context)
+    rows.append(("Certified", certified, "The smaller of cold and warm, if valid and without reservations."))
+    columns = text_columns("Context") + figure_columns("Tokens") + text_columns("Meaning")
+    return Table("Context", columns, rows)
 
 
-def latency(record: pb.Record) -> Table:
-    rows: list[Row] = [
-        ("budget", turns, "", *(format_ms(each.budget_ms(record.profile, turns)) for each in METRICS), "")
-        for turns in TURNS[:2]
-    ]
-    for tier in record.tiers:
-        name, own = format_tokens(tier.tokens), list(_latency_rows(tier))
-        verdict = figures.verdict_words(tier.verdict, False, list(tier.failed_gates))
-        rows += [(name, *row) for row in own] or [(name, *[ABSENT] * 5, verdict)]
-    headings = ("Tier", "Turns", ">Missed", ">First output", ">Per token", ">Turn", "Verdict")
-    note = f"Times are p50 to p95. {figures.AT_LEAST} marks a lower bound: late turns were cancelled."
-    note += " Counts of misses decide, so a gate can fail while its p95 is within the budget."
-    return Table("Latency by tier", headings, rows, note, {row[-1] for row in rows if row[-1].startswith("fail")})
-
-
-def _latency_rows(tier: pb.TierResult) -> Iterator[Row]:
-    for name in TURNS:
-        turns = getattr(tier, name)
-        if total := turns.hits + turns.misses:
-            verdict = figures.verdict_words(turns.verdict, turns.confirmed, figures.failed_gates(tier, name))
-            spans = (span(metric.spread(tier, name)) for metric in METRICS)
-            yield name, f"{turns.misses}/{total}", *spans, verdict * (name != "history")
-
-
-def span(spread: pb.Percentiles) -> str:
-    return " to ".join(dict.fromkeys(shown(percentile(spread, name)) for name in ("p50", "p95")))
-
-
-def growth(record: pb.Record) -> Table:
-    names = ("cold_first_output", "cold_turn", "warm_first_output", "warm_decode", "warm_turn", "quality")
-    rows = [
-        (
-            f"{format_tokens(step.from_tokens)} to {format_tokens(step.to_tokens)}",
-            *(shown(measured(step, name), "\N{MULTIPLICATION SIGN}{:.2f}".format) for name in names),
-        )
-        for step in record.growth_slope
-    ]
-    headings = ("Step", *(">" + name.replace("_", " ").capitalize() for name in names))
-    return Table("Growth from tier to tier", headings, rows, "Ratios of medians.")
-
-
-def decode_bound(record: pb.Record) -> Table:
-    rows: list[Row] = []
-    note = "Unknown: it takes the size of the weights and the memory bandwidth, and does not apply to an appliance."
-    for tier in record.tiers:
-        if bound := physics.decode_bound(record.cell, tier.tokens):
-            turns = "warm" if tier.warm.decode_ms_per_token.count else "cold"
-            median = percentile(getattr(tier, turns).decode_ms_per_token, "p50")
-            reached = f"{bound.ms_per_token / median.value:.0%}" if median and median.value else ABSENT
-            size, best = format_bytes(bound.bytes_per_token), format_ms(bound.ms_per_token)
-            rows.append((format_tokens(tier.tokens), size, best, shown(median), reached))
-            firmness = "A tier fails without a run when that is over the budget"
-            note = (
-                f"Each token reads the weights and the KV cache once, at {bound.bandwidth_gb_s:.0f} GB/s at best. "
-                f"{firmness if bound.binding else 'Here that is only a guide, and fails no tier'}."
-            )
-    headings = ("Tier", ">Read per token", ">Best possible", ">Measured p50", ">Share of best speed")
-    return Table("Decode bound", headings, rows, note)
-
-
-def reuse(record: pb.Record) -> Table:
-    columns = [
-        (title, name, format_ms if name.endswith("_ms") else count)
-        for name, title in _REUSE.items()
-        if name not in _OF_FEW_BACKENDS or any(measured(row, name) is not None for row in record.reuse_slope)
-    ]
-    rows = [
-        (
-            *(format_tokens(row.tier_tokens), figures.turn_name(row), str(row.count), stable_context(row)),
-            *(shown(measured(row, name), form) for _, name, form in columns),
-        )
-        for row in record.reuse_slope
-    ]
-    headings = ("Tier", "Turn", ">Count", "Stable context", *(">" + title for title, _, _ in columns))
-    return Table(
-        "Reuse and phase times", headings, rows, f"Medians. {ABSENT} is a figure that the backend does not give."
+def latency(view: RecordView) -> Table:
+    rows: list[Row] = [("budget", row.turns, "", *row.limits, "") for row in view.budget_rows]
+    rows += [_latency_row(row) for row in view.tier_rows]
+    columns = text_columns("Tier", "Turns")
+    columns += figure_columns("Missed", "First output", "Per token", "Turn")
+    columns += text_columns("Verdict")
+    note = (
+        f"Times are p50 to p95. {figures.AT_LEAST} marks a lower bound: late turns were cancelled."
+        " Counts of misses decide, so a gate can fail while its p95 is within the budget."
     )
+    return Table("Latency by tier", columns, rows, note)
 
 
-def stable_context(row: pb.Reuse) -> str:
-    if not row.HasField("stable_reused"):
-        return "unknown"
-    return ("reused" if row.stable_reused else "recomputed") + ", by timing" * row.inferred_from_timing
+def _latency_row(row: TierRow) -> Row:
+    verdict = Stressed(row.verdict_text) if row.verdict == pb.VERDICT_FAIL else row.verdict_text
+    if not row.turns:
+        no_times = [ABSENT for _ in METRICS]
+        return (row.tier, ABSENT, ABSENT, *no_times, verdict)
+    times = [figures.span(percentiles) for percentiles in row.times]
+    return (row.tier, row.turns, row.missed, *times, verdict)
 
 
-def probed(record: pb.Record) -> list[tuple[str, pb.Quality]]:
-    found = [("short", record.short_context_quality), *((format_tokens(t.tokens), t.quality) for t in record.tiers)]
-    return [(name, quality) for name, quality in found if quality.total.count or quality.out_of_output]
+def growth(view: RecordView) -> Table:
+    rows = []
+    for step in view.record.growth_slope:
+        name = f"{format_tokens(step.from_tokens)} to {format_tokens(step.to_tokens)}"
+        ratios = [shown_field(step, field, _format_ratio) for field in _GROWTH_RATIOS]
+        rows.append((name, *ratios))
+    headings = [field.replace("_", " ").capitalize() for field in _GROWTH_RATIOS]
+    columns = text_columns("Step") + figure_columns(*headings)
+    return Table("Growth from tier to tier", columns, rows, "Ratios of medians.")
 
 
-def quality(record: pb.Record) -> Table:
-    found = probed(record)
-    bands = max((len(each.by_depth) for _, each in found), default=0)
-    depths = [f">{100 * band / bands:.0f}\N{EN DASH}{100 * (band + 1) / bands:.0f}%" for band in range(bands)]
-    rows = [
-        (name, *map(score, each.by_depth), *[ABSENT] * (bands - len(each.by_depth)), score(each.total))
-        for name, each in found
-    ]
-    if not rows:
-        return Table("Quality by tier and depth", (), (), "No probes were asked.")
-    kinds = ", ".join(f"{kind} {score(each)}" for kind, each in sorted(record.short_context_quality.by_kind.items()))
+def _format_ratio(ratio: float) -> str:
+    return f"\N{MULTIPLICATION SIGN}{ratio:.2f}"
+
+
+def decode_bound(view: RecordView) -> Table:
+    """Return the best time per token that the memory bandwidth allows, beside the one that was measured."""
+    rows = []
+    note = "Unknown: it takes the size of the weights and the memory bandwidth, and does not apply to an appliance."
+    for tier in view.record.tiers:
+        bound = physics.decode_bound(view.record.cell, tier.tokens)
+        if not bound:
+            continue
+        turns = tier.warm if tier.warm.decode_ms_per_token.count else tier.cold
+        median = figures.p50(turns.decode_ms_per_token)
+        share = f"{bound.ms_per_token / median.value:.0%}" if median and median.value else ABSENT
+        read = format_bytes(bound.bytes_per_token)
+        best = format_ms(bound.ms_per_token)
+        rows.append((format_tokens(tier.tokens), read, best, shown(median), share))
+        note = f"Each token reads the weights and the KV cache once, at {bound.bandwidth_gb_s:.0f} GB/s at best."
+        if bound.binding:
+            note += " A tier fails without a run when that is over the budget."
+        else:
+            note += " Here that is only a guide, and fails no tier."
+    columns = text_columns("Tier")
+    columns += figure_columns("Read per token", "Best possible", "Measured p50", "Share of best speed")
+    return Table("Decode bound", columns, rows, note)
+
+
+def reuse(view: RecordView) -> Table:
+    slope = view.record.reuse_slope
+    wanted = []
+    for column in _REUSE_COLUMNS:
+        is_empty = all(measured(row, column.field) is None for row in slope)
+        if not (is_empty and column.hide_if_empty):
+            wanted.append(column)
+    rows = []
+    for row in slope:
+        tier = format_tokens(row.tier_tokens)
+        values = [shown_field(row, column.field, column.format_value) for column in wanted]
+        rows.append((tier, figures.turn_name(row), str(row.count), figures.stable_context(row), *values))
+    columns = text_columns("Tier", "Turn") + figure_columns("Count") + text_columns("Stable context")
+    columns += figure_columns(*(column.heading for column in wanted))
+    note = f"Medians. {ABSENT} is a figure that the backend does not give."
+    return Table("Reuse and phase times", columns, rows, note)
+
+
+def quality(view: RecordView) -> Table:
+    title = "Quality by tier and depth"
+    probed = _probed_contexts(view.record)
+    if not probed:
+        return Table(title, columns=(), rows=(), note="No probes were asked.")
+    bands = max(len(probes.by_depth) for _, probes in probed)
+    rows = []
+    for name, probes in probed:
+        by_depth = [_band_score(band) for band in probes.by_depth]
+        padding = [ABSENT] * (bands - len(by_depth))
+        rows.append((name, *by_depth, *padding, score(probes.total)))
+    depths = [f"{100 * band / bands:.0f}\N{EN DASH}{100 * (band + 1) / bands:.0f}%" for band in range(bands)]
     note = "Planted facts found, by depth from the first line to the last."
-    note += f" At short context: {kinds}. A kind that fails there is left out." * bool(kinds)
-    if unscored := sum(each.out_of_output for _, each in found):
+    if view.short_context_scores:
+        note += f" At short context: {view.short_context_scores}. A kind that fails there is left out."
+    unscored = sum(probes.out_of_output for _, probes in probed)
+    if unscored:
         note += f" Probes that ran out of output while the model was thinking are not scored: {unscored}."
-    weak = {score(band) for _, each in found for band in each.by_depth if 2 * band.hits < band.count}
-    return Table("Quality by tier and depth", ("Tier", *depths, ">All"), rows, note, weak)
+    return Table(title, text_columns("Tier") + figure_columns(*depths, "All"), rows, note)
 
 
-def gates(record: pb.Record, *verdicts: pb.Verdict.ValueType) -> Table:
-    rows = [
-        (format_tokens(tier.tokens), gate.gate, words(pb.Verdict, gate.verdict), gate.sentence)
-        for tier in record.tiers
-        for gate in tier.gates
-        if gate.verdict in verdicts
+def _probed_contexts(record: pb.Record) -> list[tuple[str, pb.Quality]]:
+    """Return the name and the results of each context at which a probe was asked."""
+    results = [("short", record.short_context_quality)]
+    results += [(format_tokens(tier.tokens), tier.quality) for tier in record.tiers]
+    return [(name, probes) for name, probes in results if probes.total.count or probes.out_of_output]
+
+
+def _band_score(band: pb.Score) -> str:
+    """Return the score at one depth, stressed if most of its probes were answered wrongly."""
+    if 2 * band.hits < band.count:
+        return Stressed(score(band))
+    return score(band)
+
+
+def passed_gates(view: RecordView) -> Table:
+    return Table("Gates", _GATE_COLUMNS, _gate_rows(view, {pb.VERDICT_PASS}))
+
+
+def obstacles(view: RecordView) -> Table:
+    """Return the gates that failed or stayed open."""
+    rows = _gate_rows(view, {pb.VERDICT_FAIL, pb.VERDICT_INCONCLUSIVE})
+    note = "" if rows else "No gate failed."
+    return Table("Gates that did not pass", _GATE_COLUMNS, rows, note)
+
+
+def _gate_rows(view: RecordView, verdicts: Container[pb.Verdict.ValueType]) -> list[Row]:
+    return [
+        (row.tier, row.gate, figures.words(pb.Verdict, row.verdict), row.sentence)
+        for row in view.gate_rows
+        if row.verdict in verdicts
     ]
-    return Table("Gates", ("Tier", "Gate", "Verdict", "Reason"), rows)
-
-
-def obstacles(record: pb.Record) -> Table:
-    found = gates(record, pb.VERDICT_FAIL, pb.VERDICT_INCONCLUSIVE)
-    return Table("Gates that did not pass", found.headings, found.rows, "" if found.rows else "No gate failed.")
-
-
-def fact_text(name: str, fact: Fact) -> str:
-    if fact.HasField("text"):
-        return fact.text
-    return format_bytes(fact.number) if name.endswith("_bytes") else str(value_of(fact))
-
-
-def facts(record: pb.Record) -> Table:
-    known = record.cell.facts
-    names = [name for name in dict.fromkeys([*FACTS, *sorted(known)]) if name in known]
-    rows = [(name, fact_text(name, known[name]), words(FactSource, known[name].source)) for name in names]
-    unknown = ", ".join(record.cell.unknown_facts)
-    return Table("Facts", ("Fact", "Value", "Source"), rows, f"Unknown: {unknown}." * bool(unknown))
-
-
-def provenance(record: pb.Record) -> Table:
-    source, work = record.provenance, record.profile.workload
-    period = f"{format_moment(source.measured_from)} to {format_moment(source.measured_until)}"
-    errors = [f"{n} {kind} at {format_tokens(t.tokens)}" for t in record.tiers for kind, n in sorted(t.errors.items())]
-    rows = {
-        "Cell": record.cell.id,
-        "Hardware class": ", ".join(filter(None, (record.hardware_class, record.cell_reading))) or ABSENT,
-        "Result class": words(ResultClass, record.result_class),
-        "Level": words(Level, record.level),
-        "Workload": f"{work.suffix_tokens} new and {work.output_tokens} output tokens a turn, "
-        f"{work.history_turns} history turns, seed {work.seed}, concurrency {record.concurrency}",
-        "Measured": period if source.measured_from.seconds else ABSENT,
-        "Evidence": f"{len(source.sample_ids)} samples in {len(source.run_ids)} runs",
-        "Turns set aside": str(sum(tier.set_aside for tier in record.tiers)),
-        "Errors": ", ".join(errors) or "none",
-        "Model load": span(record.load_ms),
-        "Issued by": f"ctxcert {source.ctxcert_version}, judge version {source.judge_version}",
-        "Runs": " ".join(source.run_ids) or ABSENT,
-    }
-    return Table("Provenance", ("Item", "Value"), list(rows.items()))

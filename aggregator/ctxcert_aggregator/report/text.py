@@ -1,4 +1,4 @@
-"""Names and errors come from other programs and hosts. In every output they must stay text."""
+"""Escaping for names and errors. They come from other programs and hosts, and must stay text in every output."""
 
 import re
 
@@ -15,16 +15,24 @@ _FORMULA = re.compile(r'(^|;)(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
 
 
 def printable(text: str) -> str:
-    """One line, with nothing that steers a terminal or turns the reading direction."""
+    """Return a text as one line, with nothing that controls a terminal or changes the reading direction."""
     if text.isprintable():
         return text
-    return "".join(each if each.isprintable() else " " if each.isspace() else "?" for each in text)
+    return "".join(_printable_character(character) for character in text)
+
+
+def _printable_character(character: str) -> str:
+    if character.isprintable():
+        return character
+    return " " if character.isspace() else "?"
 
 
 def markdown_text(text: str) -> str:
+    """Return a text that Markdown shows as it is written."""
     escaped = _MARKDOWN.sub(r"\\\g<0>", printable(text).strip())
     return re.sub("[&<>]", lambda match: _ENTITIES[match[0]], escaped)
 
 
 def spreadsheet_text(text: str) -> str:
+    """Return a text that a spreadsheet does not take for a formula."""
     return _FORMULA.sub(r"\1'", printable(text))

@@ -5,68 +5,96 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from ctxcert.answers.lifecycle import claim_of
 from ctxcert.v1.certificate_pb2 import Flag, Status
 from ctxcert.v1.policy_pb2 import Level
 from ctxcert_aggregator.report import formats
 from ctxcert_aggregator.report.figures import words
 from ctxcert_aggregator.report.view import RecordView
 from ctxcert_aggregator.store.overview import Issued
-from ctxcert_aggregator.web.fleet import Entry, Fleet, Host
+from ctxcert_aggregator.web.fleet import Entry, FleetView, NodeView
 from ctxcert_aggregator.web.selection import MARKS, Page
 
 Fields = dict[str, Any]
 
 
-def overview(fleet: Fleet, page: Page) -> str:
-    paging = {"page": page.selection.page, "pages": page.pages, "matching_nodes": page.matching}
-    counts = {mark: page.counts[mark] for mark in MARKS}
-    nodes = [_host(host) for host in page.hosts]
-    return _dumps({"as_of": fleet.as_of, "profiles": fleet.profiles, "counts": counts, **paging, "nodes": nodes})
+def overview(fleet: FleetView, page: Page) -> str:
+    fields = {
+        "as_of": fleet.as_of,
+        "profiles": fleet.profiles,
+        "counts": {mark: page.counts[mark] for mark in MARKS},
+        "page": page.selection.page,
+        "pages": page.pages,
+        "matching_nodes": page.matching,
+        "nodes": [_node(node) for node in page.nodes],
+    }
+    return _dumps(fields)
 
 
-def cell(entry: Entry | None, finding: RecordView | None, history: Sequence[Issued]) -> str:
-    past = [
-        {
-            "sequence": each.sequence,
-            "cell_id": each.cell_id,
-            "status": Status.Name(each.status),
-            "status_reason": each.status_reason,
-            "issued_at": each.issued_at,
-            "expires_at": each.expires_at,
-            "context_when_issued": each.certified_context or each.provisional_context,
-            "was_provisional": bool(each.provisional_context),
-        }
-        for each in history
-    ]
-    return _dumps(
-        {"cell": entry and _entry(entry), "history": past} | (formats.json_fields(finding) if finding else {})
-    )
+def cell(entry: Entry | None, view: RecordView | None, history: Sequence[Issued]) -> str:
+    """Return a cell's page. An old record has no entry, and a cell that was never measured has no record."""
+    fields: Fields = {
+        "cell": _entry(entry) if entry else None,
+        "history": [_past_record(issued) for issued in history],
+    }
+    if view:
+        fields |= formats.json_fields(view)
+    return _dumps(fields)
 
 
-def _host(host: Host) -> Fields:
-    node = host.node
+def _past_record(issued: Issued) -> Fields:
+    return {
+        "sequence": issued.sequence,
+        "cell_id": issued.cell_id,
+        "status": Status.Name(issued.status),
+        "status_reason": issued.status_reason,
+        "issued_at": issued.issued_at,
+        "expires_at": issued.expires_at,
+        "context_when_issued": claim_of(issued),
+        "was_provisional": bool(issued.provisional_context),
+    }
+
+
+def _node(view: NodeView) -> Fields:
+    node = view.node
     return {
         "name": node.name,
-        "state": host.state,
+        "state": view.state,
         "version": node.version,
         "labels": dict(sorted(node.labels.items())),
         "seen_at": node.seen_at.ToDatetime(UTC) if node.HasField("seen_at") else None,
-        "unacknowledged_samples": host.unacknowledged_samples,
-        "flags": _flags(host.flags),
-        "cells": [_entry(entry) for entry in host.entries],
+        "unacknowledged_samples": view.unacknowledged_samples,
+        "flags": _flags(view.flags),
+        "cells": [_entry(entry) for entry in view.entries],
     }
 
 
 def _entry(entry: Entry) -> Fields:
-    fields = vars(entry) | {"flags": _flags(entry.flags)}
-    if job := entry.job:
-        fields["job"] = {
-            "state": entry.work,
-            "level": words(Level, job.level),
-            "cause": job.cause,
-            "waiting": job.waiting,
-        }
-    return fields
+    return {
+        "node": entry.node,
+        "cell_id": entry.cell_id,
+        "model": entry.model,
+        "latency_tier": entry.latency_tier,
+        "backend": entry.backend,
+        "standing": entry.standing,
+        "status_reason": entry.status_reason,
+        "sequence": entry.sequence,
+        "expires_at": entry.expires_at,
+        "certified_context": entry.certified_context,
+        "provisional_context": entry.provisional_context,
+        "fits_context": entry.fits_context,
+        "expiring": entry.expiring,
+        "downgraded_from": entry.downgraded_from,
+        "job": _job(entry),
+        "flags": _flags(entry.flags),
+    }
+
+
+def _job(entry: Entry) -> Fields | None:
+    job = entry.job
+    if job is None:
+        return None
+    return {"state": entry.job_state, "level": words(Level, job.level), "cause": job.cause, "waiting": job.waiting}
 
 
 def _flags(flags: Sequence[Flag]) -> list[Fields]:
@@ -74,7 +102,7 @@ def _flags(flags: Sequence[Flag]) -> list[Fields]:
 
 
 def _dumps(fields: Fields) -> str:
-    def moment(value: datetime) -> str:
+    def format_time(value: datetime) -> str:
         return value.isoformat(timespec="seconds")
 
-    return json.dumps(fields, default=moment) + "\n"
+    return json.dumps(fields, default=format_time) + "\n"

@@ -1,8 +1,8 @@
 """Prometheus metrics. No label holds a cell id, a record's number or an error's text, so a series lasts."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from ctxcert import __version__
 from ctxcert_aggregator.report.text import printable
-from ctxcert_aggregator.web.fleet import STANDINGS, Entry, Fleet
+from ctxcert_aggregator.web.fleet import STANDINGS, Entry, FleetView, NodeView
 
 Labels = tuple[str, ...]
 
@@ -19,70 +19,107 @@ MOST_MODELS = 32  # on one node. Agents name their models, and must not be able 
 _LONGEST_LABEL = 128
 _OF_MODEL = ("node", "model", "profile")
 
-# By name, after `ctxcert_`: the labels and the meaning.
-METRICS: dict[str, tuple[Labels, str]] = {
-    "build_info": (("version",), "Always 1."),
-    "nodes": (("state",), "Agents, by whether they are connected, offline or paused."),
-    "cells": (("profile", "standing"), "Cells, by what their latest record gives."),
-    "jobs": (("state",), "Jobs that are running or queued."),
-    "certified_context_tokens": (_OF_MODEL, "The certified context; 0 unless a valid record certifies one."),
-    "provisional_context_tokens": (_OF_MODEL, "The provisional context; 0 unless a valid record gives one."),
-    "fits_context_tokens": (_OF_MODEL, "The highest tier that fits in memory, by a valid record."),
-    "certificate_expiry_timestamp_seconds": (_OF_MODEL, "When the latest record expires, unless stale or revoked."),
-    "certificate_downgraded": (_OF_MODEL, "1 while a valid record gives less than the measurement before it."),
-    "models_omitted": ((), f"Models without series of their own, since their node has over {MOST_MODELS}."),
-    "node_flag": (("node", "flag"), "1 while the node has this flag."),
-    "agent_last_report_timestamp_seconds": (("node",), "When the agent last reported."),
-    "agent_unacknowledged_samples": (("node",), "Samples waiting in the agent's spool, at its last report."),
+
+class Gauge(NamedTuple):
+    labels: Labels
+    meaning: str
+    # Two backends of a node may serve one model, and so share a series. This picks the worse of their values.
+    worse: Callable[[float, float], float] = min
+
+
+# By name, without the prefix `ctxcert_`.
+METRICS = {
+    "build_info": Gauge(("version",), "Always 1."),
+    "nodes": Gauge(("state",), "Agents, by whether they are connected, offline or paused."),
+    "cells": Gauge(("profile", "standing"), "Cells, by what their latest record gives."),
+    "jobs": Gauge(("state",), "Jobs that are running or queued."),
+    "certified_context_tokens": Gauge(_OF_MODEL, "The certified context; 0 unless a valid record certifies one."),
+    "provisional_context_tokens": Gauge(_OF_MODEL, "The provisional context; 0 unless a valid record gives one."),
+    "fits_context_tokens": Gauge(_OF_MODEL, "The highest tier that fits in memory, by a valid record."),
+    "certificate_expiry_timestamp_seconds": Gauge(
+        _OF_MODEL, "When the latest record expires, unless stale or revoked."
+    ),
+    "certificate_downgraded": Gauge(
+        _OF_MODEL, "1 while a valid record gives less than the measurement before it.", worse=max
+    ),
+    "models_omitted": Gauge((), f"Models without series of their own, since their node has over {MOST_MODELS}."),
+    "node_flag": Gauge(("node", "flag"), "1 while the node has this flag."),
+    "agent_last_report_timestamp_seconds": Gauge(("node",), "When the agent last reported."),
+    "agent_unacknowledged_samples": Gauge(("node",), "Samples waiting in the agent's spool, at its last report."),
 }
 
 
-@dataclass(eq=False)
-class _Gauges(Collector):
-    values: Mapping[str, Mapping[Labels, float]]
+class _Values(Collector):
+    """The values of one scrape."""
+
+    def __init__(self) -> None:
+        self._series: dict[str, dict[Labels, float]] = {name: {} for name in METRICS}
+
+    def add(self, name: str, value: float, *labels: str) -> None:
+        """Give a series its value. If it has one already, keep the worse."""
+        series = self._series[name]
+        if labels in series:
+            value = METRICS[name].worse(value, series[labels])
+        series[labels] = value
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        for name, (labels, meaning) in METRICS.items():
-            family = GaugeMetricFamily(f"ctxcert_{name}", meaning, labels=labels)
-            for own, value in self.values[name].items():
-                family.add_metric(own, value)
+        for name, gauge in METRICS.items():
+            family = GaugeMetricFamily(f"ctxcert_{name}", gauge.meaning, labels=gauge.labels)
+            for labels, value in self._series[name].items():
+                family.add_metric(labels, value)
             yield family
 
 
-def exposition(fleet: Fleet) -> bytes:
-    values = defaultdict[str, dict[Labels, float]](dict)
-    values["build_info"][__version__,] = 1
-    states, entries = Counter(host.state for host in fleet.hosts), fleet.entries
-    values["nodes"] = {(state,): states[state] for state in ("connected", "offline", "paused")}
+def exposition(fleet: FleetView) -> bytes:
+    """Return every metric in Prometheus's text format."""
+    values = _Values()
+    values.add("build_info", 1, __version__)
+    _add_counts(values, fleet)
+    omitted = 0
+    for node in fleet.nodes:
+        _add_node(values, node)
+        models = sorted({entry.model for entry in node.entries})
+        exported = set(models[:MOST_MODELS])
+        omitted += len(models) - len(exported)
+        for entry in node.entries:
+            if entry.model in exported:
+                _add_entry(values, entry)
+    values.add("models_omitted", omitted)
+    return generate_latest(values)
+
+
+def _add_counts(values: _Values, fleet: FleetView) -> None:
+    entries = fleet.entries
+    nodes = Counter(node.state for node in fleet.nodes)
+    for state in ("connected", "offline", "paused"):
+        values.add("nodes", nodes[state], state)
     cells = Counter((_label(entry.latency_tier), entry.standing) for entry in entries)
-    values["cells"] = {(name, each): cells[name, each] for name in map(_label, fleet.profiles) for each in STANDINGS}
-    values["jobs"] = {(state,): sum(entry.work == state for entry in entries) for state in ("running", "queued")}
-    values["models_omitted"][()] = 0
-    for host in fleet.hosts:
-        node = _label(host.node.name)
-        values["node_flag"].update({(node, flag.code): 1 for flag in host.node.flags})
-        if host.node.HasField("seen_at"):
-            values["agent_last_report_timestamp_seconds"][node,] = host.node.seen_at.seconds
-            values["agent_unacknowledged_samples"][node,] = host.unacknowledged_samples
-        models = sorted({entry.model for entry in host.entries})
-        values["models_omitted"][()] += len(models[MOST_MODELS:])
-        for entry in (entry for entry in host.entries if entry.model in models[:MOST_MODELS]):
-            labels = (node, _label(entry.model), _label(entry.latency_tier))
-            for name, value in _of_entry(entry):
-                # Two backends of a node may serve one model. The series then tells of the worse.
-                worse = max if name == "certificate_downgraded" else min
-                values[name][labels] = worse(value, values[name].get(labels, value))
-    return generate_latest(_Gauges(values))
+    for profile in map(_label, fleet.profiles):
+        for standing in STANDINGS:
+            values.add("cells", cells[profile, standing], profile, standing)
+    jobs = Counter(entry.job_state for entry in entries)
+    for state in ("running", "queued"):
+        values.add("jobs", jobs[state], state)
 
 
-def _of_entry(entry: Entry) -> Iterator[tuple[str, float]]:
-    yield "certified_context_tokens", entry.certified_context
-    yield "provisional_context_tokens", entry.provisional_context
-    yield "certificate_downgraded", bool(entry.downgraded_from)
+def _add_node(values: _Values, view: NodeView) -> None:
+    name = _label(view.name)
+    for flag in view.node.flags:
+        values.add("node_flag", 1, name, flag.code)
+    if view.node.HasField("seen_at"):
+        values.add("agent_last_report_timestamp_seconds", view.node.seen_at.seconds, name)
+        values.add("agent_unacknowledged_samples", view.unacknowledged_samples, name)
+
+
+def _add_entry(values: _Values, entry: Entry) -> None:
+    labels = (_label(entry.node), _label(entry.model), _label(entry.latency_tier))
+    values.add("certified_context_tokens", entry.certified_context, *labels)
+    values.add("provisional_context_tokens", entry.provisional_context, *labels)
+    values.add("certificate_downgraded", 1 if entry.downgraded_from else 0, *labels)
     if entry.fits_context:
-        yield "fits_context_tokens", entry.fits_context
+        values.add("fits_context_tokens", entry.fits_context, *labels)
     if entry.expires_at and entry.standing not in ("stale", "revoked"):
-        yield "certificate_expiry_timestamp_seconds", int(entry.expires_at.timestamp())
+        values.add("certificate_expiry_timestamp_seconds", int(entry.expires_at.timestamp()), *labels)
 
 
 def _label(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Readers must not starve the fleet, which shares this process and the store's one thread with them."""
+"""Limiting the dashboard's requests, so that they cannot starve the fleet, which shares this process and the store."""
 
 import asyncio
 import time
@@ -11,25 +11,32 @@ _LONGEST_REST_S = 2
 
 
 def one_at_a_time() -> Middleware:
-    """After each answer comes a rest of the same length, so that a flood gets half of the time at most."""
-    turn, waiting, rested_at = asyncio.Lock(), 0, 0.0
+    """Return a middleware that answers one request at a time.
+
+    After each answer it rests for as long as the answer took, so that a flood gets half of the time at most.
+    """
+    lock = asyncio.Lock()
+    waiting = 0
+    rest_until = 0.0
 
     @web.middleware
     async def pace(request: web.Request, handler: Handler) -> web.StreamResponse:
-        nonlocal waiting, rested_at
+        nonlocal waiting, rest_until
         if waiting >= MOST_WAITING:
             raise web.HTTPServiceUnavailable(text="Too many requests are waiting.\n", headers={"Retry-After": "5"})
         waiting += 1
         try:
-            async with turn:
-                await asyncio.sleep(rested_at - time.monotonic())
-                if request.transport is None:  # cancelling on a hang-up instead would not stop the threads' work
+            async with lock:
+                await asyncio.sleep(rest_until - time.monotonic())
+                # Skip a client that has gone. Cancelling its handler instead would not stop the threads' work.
+                if request.transport is None:
                     raise web.HTTPRequestTimeout
                 started = time.monotonic()
                 try:
                     return await handler(request)
                 finally:
-                    rested_at = time.monotonic() + min(time.monotonic() - started, _LONGEST_REST_S)
+                    ended = time.monotonic()
+                    rest_until = ended + min(ended - started, _LONGEST_REST_S)
         finally:
             waiting -= 1
 

@@ -3,23 +3,25 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from typing import Any, Self
 from urllib.parse import urlencode
 
 from ctxcert.errors import ConfigError
-from ctxcert_aggregator.web.fleet import STANDINGS, Entry, Fleet, Host
+from ctxcert_aggregator.web.fleet import STANDINGS, Entry, FleetView, NodeView
 
-FLAGGED = "flagged"  # of nodes; the other marks are of cells
+FLAGGED = "flagged"  # a mark of nodes; the other marks are of cells
 MARKS = (*STANDINGS, "expiring", "downgraded", "outlier", "running", "queued", FLAGGED)
-_MOST = {"page": 999_999, "per_page": 1000}
+_HIGHEST = {"page": 999_999, "per_page": 1000}  # of the parameters that are numbers
 _LONGEST_PATTERN = 256
 
 
 @dataclass(frozen=True)
 class Selection:
+    """The parameters of the overview."""
+
     node: str = ""
     model: str = ""
     label: str = ""
@@ -37,27 +39,43 @@ class Selection:
                 raise ConfigError(f"there is no parameter {name!r}; there are {', '.join(names)}")
             if name in values or len(text) > _LONGEST_PATTERN:
                 raise ConfigError(f"give {name} once, in at most {_LONGEST_PATTERN} characters")
-            values[name] = whole_number(name, text, _MOST[name]) if name in _MOST else text.strip()
-        if values.get("show", "") not in ("", *MARKS):
-            raise ConfigError(f"show must be one of {', '.join(MARKS)}, not {values['show']!r}")
-        return cls(**values)
+            if name in _HIGHEST:
+                values[name] = whole_number(name, text, _HIGHEST[name])
+            else:
+                values[name] = text.strip()
+        selection = cls(**values)
+        if selection.show and selection.show not in MARKS:
+            raise ConfigError(f"show must be one of {', '.join(MARKS)}, not {selection.show!r}")
+        return selection
 
-    def link(self, **changes: Any) -> str:
-        """The query for this selection with some changes, on its first page unless they name another."""
-        changed = replace(replace(self, page=1), **changes)
-        pairs = [(field.name, getattr(changed, field.name), field.default) for field in fields(self)]
-        return "?" + urlencode([(name, value) for name, value, default in pairs if value != default])
+    def link(self, page: int = 1, **changes: Any) -> str:
+        """Return the query string for this selection with some changes. It leaves out the defaults."""
+        changed = replace(self, page=page, **changes)
+        parameters = {}
+        for field in fields(changed):
+            value = getattr(changed, field.name)
+            if value != field.default:
+                parameters[field.name] = value
+        return "?" + urlencode(parameters)
 
     @property
-    def narrows(self) -> bool:
+    def has_filter(self) -> bool:
         return any((self.node, self.model, self.label, self.profile, self.show))
+
+    def wants_node(self, view: NodeView) -> bool:
+        return _matches(view.name, self.node) and _has_label(view.node.labels, self.label)
+
+    def wants_entry(self, entry: Entry) -> bool:
+        if self.profile and self.profile != entry.latency_tier:
+            return False
+        return _matches(entry.model, self.model)
 
 
 @dataclass(frozen=True)
 class Page:
     selection: Selection
-    hosts: Sequence[Host]  # on this page, with the entries that match
-    matching: int  # on all pages
+    nodes: Sequence[NodeView]  # on this page, with the entries that match
+    matching: int  # the number of nodes on all pages
     counts: Counter[str]  # by mark, before `show` narrows them
 
     @property
@@ -66,43 +84,65 @@ class Page:
 
     @property
     def models(self) -> list[str]:
-        return sorted({entry.model for host in self.hosts for entry in host.entries})
+        return sorted({entry.model for node in self.nodes for entry in node.entries})
 
 
-def whole_number(name: str, text: str, most: int) -> int:
-    if not re.fullmatch(r"[0-9]{1,10}", text) or not 1 <= int(text) <= most:
-        raise ConfigError(f"{name} must be a whole number from 1 to {most}, not {text[:40]!r}")
+def whole_number(name: str, text: str, highest: int) -> int:
+    """Read a parameter that is a number from 1 to `highest`."""
+    if not re.fullmatch(r"[0-9]{1,10}", text) or not 1 <= int(text) <= highest:
+        raise ConfigError(f"{name} must be a whole number from 1 to {highest}, not {text[:40]!r}")
     return int(text)
 
 
-def select(fleet: Fleet, selection: Selection) -> Page:
-    def wanted(entry: Entry) -> bool:
-        return _matches(entry.model, selection.model) and selection.profile in ("", entry.latency_tier)
+def select(fleet: FleetView, selection: Selection) -> Page:
+    """Return the page of the overview that a selection asks for."""
+    nodes = [node for node in fleet.nodes if selection.wants_node(node)]
+    if selection.model or selection.profile:
+        nodes = _narrowed(nodes, selection.wants_entry)
 
-    hosts = [
-        replace(host, entries=list(filter(wanted, host.entries)))
-        for host in fleet.hosts
-        if _matches(host.node.name, selection.node) and _has_label(host.node.labels, selection.label)
-    ]
-    hosts = [host for host in hosts if host.entries or not (selection.model or selection.profile)]
-    counts = Counter(mark for host in hosts for entry in host.entries for mark in entry.marks)
-    counts[FLAGGED] = sum(bool(host.flags) for host in hosts)
+    counts: Counter[str] = Counter()
+    for node in nodes:
+        if node.flags:
+            counts[FLAGGED] += 1
+        for entry in node.entries:
+            counts.update(entry.marks)
+
     if selection.show == FLAGGED:
-        hosts = [host for host in hosts if host.flags]
+        nodes = [node for node in nodes if node.flags]
     elif selection.show:
-        hosts = [replace(host, entries=[e for e in host.entries if selection.show in e.marks]) for host in hosts]
-        hosts = [host for host in hosts if host.entries]
-    hosts.sort(key=lambda host: re.sub(r"[0-9]+", lambda number: number[0].zfill(20), host.node.name))
+        nodes = _narrowed(nodes, lambda entry: selection.show in entry.marks)
+    nodes.sort(key=_natural_order)
     start = (selection.page - 1) * selection.per_page
-    return Page(selection, hosts[start : start + selection.per_page], len(hosts), counts)
+    return Page(selection, nodes[start : start + selection.per_page], matching=len(nodes), counts=counts)
+
+
+def _narrowed(nodes: Sequence[NodeView], is_wanted: Callable[[Entry], bool]) -> list[NodeView]:
+    """Return the nodes that have wanted entries, each with only those."""
+    narrowed = []
+    for node in nodes:
+        entries = [entry for entry in node.entries if is_wanted(entry)]
+        if entries:
+            narrowed.append(replace(node, entries=entries))
+    return narrowed
+
+
+def _natural_order(node: NodeView) -> str:
+    """Return a key that sorts gpu-9 before gpu-10."""
+    return re.sub(r"[0-9]+", lambda digits: digits.group().zfill(20), node.name)
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """Any part of the name, or the whole of it by a shell pattern."""
-    name, pattern = name.casefold(), pattern.casefold()
+    """Return whether a pattern is a part of the name, or matches all of it as a shell pattern. Case is ignored."""
+    name = name.casefold()
+    pattern = pattern.casefold()
     return pattern in name or fnmatchcase(name, pattern)
 
 
 def _has_label(labels: Mapping[str, str], wanted: str) -> bool:
-    key, equals, value = wanted.partition("=")
-    return not wanted or (key in labels and (not equals or labels[key] == value))
+    """Return whether the labels match `KEY=VALUE` or `KEY`. An empty filter matches all."""
+    if not wanted:
+        return True
+    if "=" not in wanted:
+        return wanted in labels
+    key, _, value = wanted.partition("=")
+    return labels.get(key) == value

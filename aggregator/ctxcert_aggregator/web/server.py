@@ -1,66 +1,72 @@
 """The dashboard's listener."""
 
 import asyncio
-import errno
 import logging
-import os
 import socket
-from collections.abc import Awaitable, Callable
 
 import structlog
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from ctxcert.errors import CannotMeasure
-from ctxcert.rpc.network import join_address
-from ctxcert.v1.admin_service_pb2 import Node
+from ctxcert.rpc.addresses import join_address
 from ctxcert_aggregator.config.dashboard import DashboardSettings
 from ctxcert_aggregator.config.file import AggregatorConfig
+from ctxcert_aggregator.config.ports import open_port, why_not_opened
 from ctxcert_aggregator.store.db.core import Store
+from ctxcert_aggregator.web.reader import ListNodes
 from ctxcert_aggregator.web.routes import application
 
 log = structlog.get_logger()
 
 
 class _ServerLog(logging.Logger):
-    """aiohttp's own would print a traceback among our JSON lines, for anyone who sends a malformed request."""
+    """Logs our own faults, and nothing else.
+
+    aiohttp's logger would print a traceback among our JSON lines for anyone who sends a malformed request.
+    """
 
     def handle(self, record: logging.LogRecord) -> None:
-        error = record.exc_info[1] if record.exc_info else None
+        error = None
+        if record.exc_info:
+            _, error, _ = record.exc_info
         if record.levelno >= logging.ERROR and not isinstance(error, HttpProcessingError):
             log.error("a request to the dashboard failed", exc_info=error)
 
 
-async def run(config: AggregatorConfig, store: Store, nodes: Callable[[], Awaitable[list[Node]]]) -> None:
-    """Serve until cancelled. It waits just the same when there is nothing to serve."""
+async def run(config: AggregatorConfig, store: Store, list_nodes: ListNodes) -> None:
+    """Serve the dashboard until cancelled. Without a dashboard, only wait until then."""
     settings = config.dashboard
-    token = settings.token() if settings.enabled else None
-    listener = _listen(settings) if settings.enabled else None
-    if listener is None:
+    if settings.enabled:
+        token = settings.token()
+        listener = _listen(settings)
+        if listener:
+            with listener:
+                await _serve(application(store, list_nodes, token), listener, settings)
+    await asyncio.Event().wait()
+
+
+async def _serve(app: web.Application, listener: socket.socket, settings: DashboardSettings) -> None:
+    runner = web.AppRunner(app, access_log=None, logger=_ServerLog("dashboard"), shutdown_timeout=0.2)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener).start()
+        log.info("dashboard ready", url=f"http://{join_address(settings.listen, settings.port)}/")
         await asyncio.Event().wait()
-        return
-    with listener:
-        app = application(store, nodes, token)
-        runner = web.AppRunner(app, access_log=None, logger=_ServerLog("dashboard"), shutdown_timeout=0.2)
-        await runner.setup()
-        try:
-            await web.SockSite(runner, listener).start()
-            log.info("dashboard ready", url=f"http://{join_address(settings.listen, settings.port)}/")
-            await asyncio.Event().wait()
-        finally:
-            await runner.cleanup()
+    finally:
+        await runner.cleanup()
 
 
 def _listen(settings: DashboardSettings) -> socket.socket | None:
-    """A dashboard that nobody asked for must not keep the fleet's aggregator from starting."""
-    both = settings.listen == "::" and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if ":" in settings.listen else socket.AF_INET
+    """Open the dashboard's port. If that fails and the config has no dashboard settings, only warn and return None.
+
+    A dashboard that nobody asked for must not keep the fleet's aggregator from starting.
+    """
     try:
-        return socket.create_server((settings.listen, settings.port), family=family, dualstack_ipv6=both)
+        return open_port(settings.listen, settings.port)
     except OSError as error:
         address = join_address(settings.listen, settings.port)
-        in_use = "address in use; set another dashboard.port"
-        cause = in_use if error.errno == errno.EADDRINUSE else os.strerror(error.errno or 0)
+        cause = why_not_opened(error, if_in_use="set another dashboard.port")
         if settings.model_fields_set:
             raise CannotMeasure(f"the dashboard cannot listen on {address}: {cause}") from None
         log.warning("no dashboard", address=address, cause=cause)

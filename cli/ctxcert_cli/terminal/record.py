@@ -1,100 +1,119 @@
-"""A record for the terminal: the table of tiers, what failed, and the summary as the last line."""
+"""A record laid out for the terminal: the table of tiers, what failed, and the summary as the last line.
+
+The rows and figures are those of the reports. Only the layout is decided here.
+"""
+
+from datetime import UTC, datetime
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ctxcert.messages import label
 from ctxcert.text.units import format_ms, format_tokens
 from ctxcert.v1 import record_pb2 as pb
-from ctxcert.v1 import sample_pb2
-from ctxcert_aggregator.report.figures import failed_gates, verdict_words
+from ctxcert.v1.sample_pb2 import Caller
+from ctxcert_aggregator.report import figures, rows
 from ctxcert_aggregator.report.text import printable
+from ctxcert_aggregator.report.view import RecordView
 
-_STYLES = {pb.VERDICT_PASS: "green", pb.VERDICT_FAIL: "red", pb.VERDICT_INCONCLUSIVE: "yellow"}
+_PIPED_WIDTH = 120
+_VERDICT_STYLES: dict[int | None, str] = {
+    pb.VERDICT_PASS: "green",
+    pb.VERDICT_FAIL: "red",
+    pb.VERDICT_INCONCLUSIVE: "yellow",
+}
 
 
 def print_record(record: pb.Record, summary: str = "") -> None:
-    """A record that has ended needs another summary, since its own may say that it is certified."""
+    """Print a record. Pass another summary for one that has ended, since its own may say that it is certified."""
+    view = RecordView(record, datetime.now(UTC))
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = 120
-
-    def line(text: str, style: str = "") -> None:
-        console.print(printable(text), style=style, soft_wrap=True)
-
-    console.print(_tier_table(record))
-    for tier in record.tiers:
-        for gate in tier.gates:
-            if gate.verdict == pb.VERDICT_FAIL or (
-                gate.verdict == pb.VERDICT_INCONCLUSIVE and not record.HasField("interruption")
-            ):
-                line(f"{format_tokens(tier.tokens)} {gate.gate}: {gate.sentence}")
-        if tier.set_aside:
-            line(f"{format_tokens(tier.tokens)}: {tier.set_aside} turns were set aside for other use of the backend.")
-    for text in (_short_context(record), _new_sessions(record), record.confidence, *record.remarks):
-        if text:
-            line(text)
-    contexts = {"Fits": record.fits_context, "cold": record.cold_context, "warm": record.warm_context}
-    kind = ", ".join(filter(None, (record.hardware_class, record.cell_reading)))
-    figures = ", ".join(f"{name} {format_tokens(tokens)}" for name, tokens in contexts.items())
-    line(f"{figures}{f' ({kind})' if kind else ''}.")
-    for reservation in record.reservations:
-        line(f"Not certifiable: {reservation.sentence}")
-    line(summary or record.summary, "bold")
+        console.width = _PIPED_WIDTH
+    console.print(_tier_table(view))
+    for line in _notes(view):
+        console.print(printable(line), soft_wrap=True)
+    console.print(printable(summary or record.summary), style="bold", soft_wrap=True)
 
 
-def _tier_table(record: pb.Record) -> Table:
-    profile = record.profile
+def _tier_table(view: RecordView) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption="Times are p95.", caption_justify="left")
-    for heading in ("Tier", "Turns", "Missed", "First\noutput", "Per\ntoken", "Turn", "Probes", "Verdict"):
-        table.add_column(heading, justify="left" if heading in ("Tier", "Turns", "Verdict") else "right")
-    for name, budget in (("cold", profile.cold), ("warm", profile.warm)):
-        limits = (budget.first_output_ms, profile.decode_ms_per_token, budget.turn_ms)
-        table.add_row("budget" * (name == "cold"), name, "", *map(format_ms, limits), style="dim")
-    for tier in record.tiers:
-        score = tier.quality.total
-        first = [format_tokens(tier.tokens), f"{score.hits}/{score.count}" if score.count else ""]
-        rows = [(name, getattr(tier, name)) for name in ("cold", "warm", "history")]
-        rows = [(name, turns) for name, turns in rows if turns.hits + turns.misses]
-        if not rows:
-            table.add_row(
-                first[0], "", "", "", "", "", first[1], _verdict(tier.verdict, False, list(tier.failed_gates))
-            )
-        for name, turns in rows:
-            table.add_row(
-                first[0],
-                name,
-                f"{turns.misses}/{turns.hits + turns.misses}",
-                *map(_p95, (turns.first_output_ms, turns.decode_ms_per_token, turns.turn_ms)),
-                first[1],
-                "" if name == "history" else _verdict(turns.verdict, turns.confirmed, failed_gates(tier, name)),
-            )
-            first = ["", ""]
+    table.add_column("Tier")
+    table.add_column("Turns")
+    for heading in ("Missed", "First\noutput", "Per\ntoken", "Turn", "Probes"):
+        table.add_column(heading, justify="right")
+    table.add_column("Verdict")
+
+    for index, budget in enumerate(view.budget_rows):
+        name = "budget" if index == 0 else ""
+        table.add_row(name, budget.turns, "", *budget.limits, style="dim")
+    previous_tier = None
+    for row in view.tier_rows:
+        # What belongs to the whole tier is shown in its first row only.
+        starts_tier = row.tier != previous_tier
+        previous_tier = row.tier
+        name = row.tier if starts_tier else ""
+        probes = row.probes if starts_tier else ""
+        times = [_p95(percentiles) for percentiles in row.times] or ["" for _ in figures.METRICS]
+        verdict = Text(printable(row.verdict_text), style=_VERDICT_STYLES.get(row.verdict, "dim"))
+        table.add_row(name, row.turns, row.missed, *times, probes, verdict if row.verdict_text else "")
     return table
 
 
-def _p95(spread: pb.Percentiles) -> str:
-    return ">" * bool(spread.lower_bounds) + format_ms(spread.p95) if spread.count else "-"
+def _p95(percentiles: pb.Percentiles) -> str:
+    """Return the p95 in ASCII, which every terminal can print."""
+    figure = figures.p95(percentiles)
+    if figure is None:
+        return "-"
+    if figure.is_lower_bound:
+        return f">{format_ms(figure.value)}"
+    return format_ms(figure.value)
 
 
-def _verdict(verdict: pb.Verdict.ValueType, confirmed: bool, failed: list[str]) -> Text:
-    return Text(printable(verdict_words(verdict, confirmed, failed)), style=_STYLES.get(verdict, "dim"))
+def _notes(view: RecordView) -> list[str]:
+    """Return the lines between the table and the summary."""
+    record = view.record
+    lines = _tier_notes(record)
+    if view.short_context_scores:
+        lines.append(f"Probes at short context: {view.short_context_scores}.")
+    if view.new_sessions:
+        lines.append(_new_sessions(view.new_sessions))
+    lines.append(record.confidence)
+    lines += record.remarks
+    lines.append(_contexts(view))
+    lines += [f"Not certifiable: {reservation.sentence}" for reservation in record.reservations]
+    return [line for line in lines if line]
 
 
-def _short_context(record: pb.Record) -> str:
-    scores = sorted(record.short_context_quality.by_kind.items())
-    listed = ", ".join(f"{name} {score.hits}/{score.count}" for name, score in scores)
-    return f"Probes at short context: {listed}." if scores else ""
+def _tier_notes(record: pb.Record) -> list[str]:
+    """Return a line for each gate that did not pass, and for each tier at which turns were set aside."""
+    verdicts = {pb.VERDICT_FAIL}
+    if not record.HasField("interruption"):  # otherwise the summary says why gates stayed open
+        verdicts.add(pb.VERDICT_INCONCLUSIVE)
+    lines = []
+    for tier in record.tiers:
+        lines += [f"{row.tier} {row.gate}: {row.sentence}" for row in rows.gate_rows(tier) if row.verdict in verdicts]
+        if tier.set_aside:
+            name = format_tokens(tier.tokens)
+            lines.append(f"{name}: {tier.set_aside} turns were set aside for other use of the backend.")
+    return lines
 
 
-def _new_sessions(record: pb.Record) -> str:
-    rows = [row for row in record.reuse_slope if row.kind == sample_pb2.TURN_KIND_NEW_SESSION]
-    rows = [row for row in rows if row.tier_tokens == rows[-1].tier_tokens and row.HasField("stable_reused")]
-    found = ", ".join(
-        f"{'reused' if row.stable_reused else 'recomputed'} by {label(sample_pb2.Caller, row.caller)}"
-        f" ({format_ms(row.turn_ms)}{', inferred from timing' * row.inferred_from_timing})"
-        for row in rows
-    )
-    return f"In a new session at {format_tokens(rows[0].tier_tokens)} the stable context was {found}." if rows else ""
+def _new_sessions(sessions: list[pb.Reuse]) -> str:
+    outcomes = []
+    for session in sessions:
+        details = format_ms(session.turn_ms) if session.HasField("turn_ms") else "not timed"
+        if session.inferred_from_timing:
+            details += ", inferred from timing"
+        outcomes.append(f"{figures.reuse_outcome(session)} by {figures.code(Caller, session.caller)} ({details})")
+    tier = format_tokens(sessions[0].tier_tokens)
+    return f"In a new session at {tier} the stable context was {', '.join(outcomes)}."
+
+
+def _contexts(view: RecordView) -> str:
+    contexts = view.contexts
+    line = f"Fits {contexts['fits']}, cold {contexts['cold']}, warm {contexts['warm']}"
+    if view.hardware_class:
+        line += f" ({view.hardware_class})"
+    return f"{line}."

@@ -1,5 +1,5 @@
 # For `promtool test rules`. Time starts at 0. The node `fine` must never raise an alert.
-rule_files: [../../deploy/alerts.yml]
+rule_files: [../../../deploy/alerts.yml]
 evaluation_interval: 5m
 tests:
   - interval: 5m

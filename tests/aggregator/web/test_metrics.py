@@ -1,18 +1,20 @@
 """The metrics, and the alert rules that rest on them."""
 
+import inspect
 import re
 import subprocess
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from ctxcert_aggregator.rules import flags
 from ctxcert_aggregator.web import metrics
 from tests.support.dashboard import Dashboard, add_cell, add_node
 from tests.support.simulated_records import record
 from tests.support.tools import need
 
 HERE = Path(__file__).parent
-RULES = HERE.parents[1] / "deploy" / "alerts.yml"
+RULES = HERE.parents[2] / "deploy" / "alerts.yml"
 
 
 def scrape(dashboard):
@@ -57,14 +59,14 @@ def test_one_node_cannot_make_series_without_end(tmp_path):
 
 def test_every_metric_label_and_flag_that_the_rules_name_exists(troubled):
     labels = {sample.name: set(sample.labels) for sample in scrape(troubled)}
-    flags = (HERE.parents[1] / "aggregator/ctxcert_aggregator/schedule/flags.py").read_text()
+    flags_source = inspect.getsource(flags)
     rules = RULES.read_text().split("- alert:")[1:]
 
     assert len(rules) == 6
     for rule in rules:
         [name] = set(re.findall(r"ctxcert_\w+", rule))
         assert set(re.findall(r"\$labels\.(\w+)", rule) + re.findall(r'(\w+)="', rule)) <= labels[name]
-        assert all(f'yield "{code}"' in flags for code in re.findall(r'flag="(\w+)"', rule))
+        assert all(f'"{code}"' in flags_source for code in re.findall(r'flag="(\w+)"', rule))
 
 
 def test_promtool_accepts_the_metrics_and_the_rules_fire_when_they_should(troubled):
