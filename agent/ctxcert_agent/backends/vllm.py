@@ -100,7 +100,7 @@ def _samples(page: str, *names: str) -> list["MetricSample"]:
     samples = []
     for line in page.split("\n"):
         if line.startswith(line_starts):
-            with contextlib.suppress(ValueError, IndexError):
+            with contextlib.suppress(ValueError, IndexError, OverflowError):
                 for family in text_string_to_metric_families(line):
                     samples += family.samples
     return samples

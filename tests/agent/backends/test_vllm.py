@@ -48,6 +48,7 @@ def test_a_running_or_waiting_request_is_seen(gauge, value):
         'vllm:num_requests_running{a="} 1.0',
         'vllm:num_requests_running{a="b"} many',
         'vllm:num_requests_running{a="b"} NaN',
+        pytest.param('vllm:num_requests_running{a="b"} 1.0 ' + "9" * 400, id="huge timestamp"),
         "vllm:cache_config_info{cache_dtype=,,} 1.0",
     ],
 )
