@@ -1,6 +1,7 @@
 """The tables of gates and of turn kinds are whole, and they alone decide."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,16 @@ def test_every_timed_kind_has_its_gates_and_its_rules(kind):
 def test_a_kind_without_budgets_is_not_given_the_warm_ones():
     with pytest.raises(KeyError):
         limits(agentic(), pb.TURN_KIND_PROBE)
+
+
+def test_a_timed_kind_that_a_profile_does_not_assign_is_neither_asked_for_nor_missed(monkeypatch):
+    never = replace(TURN_KINDS[pb.TURN_KIND_HISTORY], is_assigned=lambda profile: False)
+    monkeypatch.setitem(TURN_KINDS, pb.TURN_KIND_HISTORY, never)
+
+    evidence = measure(Model(), agentic(1))
+
+    assert evidence.at(4096, pb.TURN_KIND_HISTORY) == []
+    assert judge(evidence).certified_context == 4096
 
 
 def test_every_gate_module_is_in_the_table():

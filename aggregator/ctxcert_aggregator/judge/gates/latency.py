@@ -13,7 +13,7 @@ from ctxcert_aggregator.judge.evidence import FAIL, INCONCLUSIVE, PASS
 from ctxcert_aggregator.judge.percentiles import percentiles_of
 from ctxcert_aggregator.judge.scoring import Figure, Flaw, ScoredTurn, count_hits, count_misses, limits
 from ctxcert_aggregator.judge.tier import Finding, Need, Tier
-from ctxcert_aggregator.judge.turn_kinds import TIMED, Kind
+from ctxcert_aggregator.judge.turn_kinds import TIMED, TURN_KINDS, Kind
 
 _NAMES = {
     Figure.FIRST_OUTPUT: "first output",
@@ -35,6 +35,8 @@ class _Count(NamedTuple):
 
 def check(tier: Tier, kind: Kind, figure: Figure) -> Finding | None:
     """Judge one figure of one kind of turn. Only a figure that was missed fails, and only `turn` asks for more."""
+    if not TURN_KINDS[kind].is_assigned(tier.profile):
+        return None
     turns = tier.scored(kind)
     count = _count_conversations(tier, kind) if TIMED[kind].is_conversation else _count_turns(tier, kind)
     name = label(TurnKind, kind)

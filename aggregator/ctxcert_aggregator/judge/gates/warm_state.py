@@ -4,24 +4,25 @@ from collections.abc import Sequence
 
 from ctxcert.messages import label, measured
 from ctxcert.text.units import format_ms
+from ctxcert.v1.policy_pb2 import Profile
 from ctxcert.v1.run_pb2 import Step
 from ctxcert.v1.sample_pb2 import Sample, TurnKind
 from ctxcert_aggregator.judge.evidence import FAIL, INCONCLUSIVE, PASS
 from ctxcert_aggregator.judge.tier import Finding, Need, Tier
-from ctxcert_aggregator.judge.turn_kinds import EDIT, PROBE, TIMED, TURN_KINDS
+from ctxcert_aggregator.judge.turn_kinds import EDIT, PROBE, TIMED, TURN_KINDS, Kind
 from ctxcert_aggregator.judge.turns import cold_prefill_ms, completed, stable_reused, undisturbed
 from ctxcert_aggregator.policy.profiles import checks_quality
 
 # Once can be another client's request slipping in between two of ours. That turn is no hit either.
 _LOSSES_TO_FAIL = 2
 _FACTS_TO_TRY = 3
-_MUST_REUSE = [kind for kind, timing in TIMED.items() if not timing.starts_cold]
 
 
 def reuse(tier: Tier) -> Finding:
     """Check that the timed turns which should reuse the stable context did so."""
     cold_rate = cold_prefill_ms(tier.samples())
-    turns = undisturbed(tier.samples(*_MUST_REUSE))
+    must_reuse = _kinds_that_must_reuse(tier.profile)
+    turns = undisturbed(tier.samples(*must_reuse))
     kept = []
     lost = []
     for turn in turns:
@@ -34,9 +35,14 @@ def reuse(tier: Tier) -> Finding:
         return Finding(FAIL, _loss_sentence(lost, len(turns), cold_rate))
     if not kept:
         return Finding(INCONCLUSIVE, "No turn showed whether the stable context is reused.")
-    kinds = " and ".join(label(TurnKind, kind) for kind in _MUST_REUSE)
+    kinds = " and ".join(label(TurnKind, kind) for kind in must_reuse)
     how = "by the backend's counter" if kept[-1].HasField("reused_tokens") else "as inferred from timing"
     return Finding(PASS, f"{len(kept)} of {len(turns)} {kinds} turns reused the stable context, {how}.")
+
+
+def _kinds_that_must_reuse(profile: Profile) -> list[Kind]:
+    assigned = [kind for kind in TIMED if TURN_KINDS[kind].is_assigned(profile)]
+    return [kind for kind in assigned if not TIMED[kind].starts_cold]
 
 
 def _loss_sentence(lost: Sequence[Sample], count: int, cold_rate: float | None) -> str:
