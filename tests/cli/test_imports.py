@@ -58,6 +58,12 @@ def test_a_call_on_the_local_socket_loads_neither_the_store_nor_cryptography():
     assert loaded & HEAVY == {"grpc", "google"}
 
 
+def test_pick_on_the_local_store_loads_neither_the_backends_nor_a_config_parser():
+    loaded = loaded_by("import ctxcert_cli.actions.pick, ctxcert_aggregator.admin.local_store")
+
+    assert loaded & {"ctxcert_agent", "pydantic", "jinja2", "rich"} == set()
+
+
 def test_an_import_inside_a_function_has_a_comment_that_says_why():
     lines = []
     for path in Path(ctxcert_cli.__file__).parent.rglob("*.py"):

@@ -1,10 +1,14 @@
-"""Reading the store of `ctxcert certify`, which has no service running in front of it."""
+"""Reading the store of `ctxcert certify`, which has no service running in front of it.
+
+The queries for reports and exports load much that `pick` does not need, so they are imported where they are used.
+"""
 
 import asyncio
 import contextlib
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ctxcert.answers import choose
 from ctxcert.answers.states import as_of
@@ -13,12 +17,12 @@ from ctxcert.v1.certificate_pb2 import Certificate
 from ctxcert.v1.certificate_service_pb2 import PickRequest, PickResponse
 from ctxcert.v1.envelope_pb2 import SigningKey
 from ctxcert_aggregator.admin.file_names import STORE_FILE
-from ctxcert_aggregator.store import exports, keys, listings, overview, published
+from ctxcert_aggregator.store import keys, published
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.db.core import Store
-from ctxcert_aggregator.store.overview import Issued
 
-__all__ = ["Issued", "LocalStore", "open_store"]
+if TYPE_CHECKING:
+    from ctxcert_aggregator.store.overview import Issued as Issued
 
 
 class LocalStore:
@@ -28,16 +32,22 @@ class LocalStore:
         self._store = store
         self._run = loop.run_until_complete
 
-    def issued(self) -> list[Issued]:
+    def issued(self) -> "list[Issued]":
         """Return a summary of every record, oldest first."""
+        from ctxcert_aggregator.store import overview  # not for `pick`
+
         return self._run(overview.all_issued(self._store, datetime.now(UTC)))
 
     def certificate(self, sequence: int) -> Certificate:
         """Return one record with its status."""
+        from ctxcert_aggregator.store import listings  # not for `pick`
+
         return self._run(listings.certificate(self._store, sequence, datetime.now(UTC))).certificate
 
     def export(self, sequence: int) -> Bundle:
         """Return one record with its evidence, signed."""
+        from ctxcert_aggregator.store import exports  # not for `pick`
+
         return self._run(exports.bundle(self._store, sequence, keys.NO_SECRET, Act(datetime.now(UTC))))
 
     def signing_keys(self) -> list[SigningKey]:

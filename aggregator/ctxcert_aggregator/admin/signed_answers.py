@@ -8,7 +8,7 @@ from ctxcert_aggregator.rules.answers import StoredRecord, answer_of
 
 def from_signed_record(record: Record, received: Answer) -> Answer:
     """Return the answer that a verified, valid record gives. Only the signatures are taken from the one received."""
-    stored = StoredRecord(record=record, envelope=received.envelope, status=STATUS_VALID, reason="", withdrawn=False)
+    stored = StoredRecord(record=record, envelope=received.envelope, status=STATUS_VALID)
     answer = answer_of(stored, current=True)
     answer.endorsements.extend(received.endorsements)
     return answer

@@ -16,11 +16,9 @@ from ctxcert.text.units import format_ms, format_tokens
 from ctxcert.trust import signing
 from ctxcert.v1.answer_pb2 import STATE_EXPIRED, STATE_UNTRUSTED, Answer
 from ctxcert.v1.certificate_service_pb2 import PickRequest, PickResponse, Query
-from ctxcert_aggregator.admin.signed_answers import from_signed_record
 from ctxcert_cli.connect.reader import open_reader
 from ctxcert_cli.connect.state_dirs import Kind, StateDir, default_reader_dir, resolve
 from ctxcert_cli.terminal.printing import print_json, print_table, say
-from ctxcert_cli.terminal.window_settings import settings_for
 
 # The values of `Advice.state` that the client's own checks can give, whatever the server said.
 _REJECTED_STATES = {"untrusted": STATE_UNTRUSTED, "expired": STATE_EXPIRED}
@@ -78,6 +76,8 @@ def _verified_response(choice: Choice) -> PickResponse:
 
 def _verified_answer(advice: Advice) -> Answer:
     """Return the server's answer as the client's checks left it, so that every figure is a signed one."""
+    from ctxcert_aggregator.admin.signed_answers import from_signed_record  # it loads part of the judge
+
     answer = advice.answer
     assert answer is not None  # every entry of a choice comes from one
     if advice.record:
@@ -89,6 +89,8 @@ def _verified_answer(advice: Advice) -> Answer:
 
 
 def _print_settings(choice: Choice, needed: int | None) -> None:
+    from ctxcert_cli.terminal.window_settings import settings_for  # it loads every backend, which only this needs
+
     record = choice.serving[0].record if choice.serving else None
     if record:
         click.echo(settings_for(record))

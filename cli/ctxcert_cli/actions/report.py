@@ -3,19 +3,22 @@
 import os
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from ctxcert.answers.lifecycle import claim_of
 from ctxcert.errors import ConfigError
 from ctxcert.text.times import format_moment
-from ctxcert_aggregator.admin.local_store import Issued
 from ctxcert_aggregator.report.figures import context
 from ctxcert_aggregator.report.formats import FORMATS
 from ctxcert_aggregator.report.view import standing_of
 from ctxcert_cli.connect.records import RecordFinder
 from ctxcert_cli.terminal import output
 from ctxcert_cli.terminal.printing import print_table
+
+if TYPE_CHECKING:
+    from ctxcert_aggregator.admin.local_store import Issued
 
 
 def report(record: str, path: Path | None, format_name: str | None, only_list: bool, state_dir: Path | None) -> None:
@@ -45,7 +48,7 @@ def _print_list(state_dir: Path | None) -> None:
     print_table(("number", "issued", "model", "profile", "gave", "standing", "note"), rows)
 
 
-def _row(issued: Issued) -> tuple[object, ...]:
+def _row(issued: "Issued") -> tuple[object, ...]:
     return (
         issued.sequence,
         format_moment(issued.issued_at),

@@ -5,16 +5,19 @@ import re
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from ctxcert.errors import ConfigError
 from ctxcert.v1.admin_service_pb2 import GetCertificateRequest, GetCertificateResponse
-from ctxcert_aggregator.admin.local_store import Issued, LocalStore, open_store
+from ctxcert_aggregator.admin.local_store import LocalStore, open_store
 from ctxcert_aggregator.report.view import RecordView
 from ctxcert_cli.connect import admin_client
 from ctxcert_cli.connect.paths import default_state_dir
 from ctxcert_cli.connect.record_file import read_record_file
 from ctxcert_cli.connect.state_dirs import StateDir, default_admin_dir, resolve
+
+if TYPE_CHECKING:
+    from ctxcert_aggregator.admin.local_store import Issued
 
 UNWATCHED = "Nothing watches this machine between runs of certify, so a later change to it does not show here."
 _NUMBERED = re.compile(r"(?:(?P<scope>local|fleet):)?(?P<number>[0-9]{1,10})")
@@ -51,7 +54,7 @@ class RecordFinder:
             )
         return self._from_store(number)
 
-    def issued(self) -> list[Issued]:
+    def issued(self) -> "list[Issued]":
         """Return the records that `certify` has issued, oldest first. There is at least one."""
         return self._issued_in(self._named or self._local)
 
@@ -59,7 +62,7 @@ class RecordFinder:
     def _store(self) -> LocalStore:
         return self._cleanup.enter_context(open_store(self._local.path))
 
-    def _issued_in(self, state_dir: StateDir) -> list[Issued]:
+    def _issued_in(self, state_dir: StateDir) -> "list[Issued]":
         if state_dir.leads_to_fleet:
             raise ConfigError(
                 f"{state_dir.path} leads to a fleet", "name a certificate by its number in `ctxcert certs list`"
