@@ -34,8 +34,7 @@ def report(record: str, path: Path | None, format_name: str | None, only_list: b
         path = Path(f"ctxcert-{view.record.sequence}.html")
         if os.path.lexists(path):
             raise ConfigError(f"{path} exists", "name the file to write with --output")
-    render, _media_type = FORMATS[format_name]
-    text = render(view)
+    text = FORMATS[format_name].write(view)
     if path and str(path) != "-":
         output.write_report(path, text, inputs=[record], verdict=view.verdict)
     else:

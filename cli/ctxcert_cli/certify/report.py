@@ -14,5 +14,5 @@ from ctxcert_cli.terminal import output
 def write_report(record: Record, path: Path) -> None:
     """Write up a record that has just been issued, in the format that the file's suffix asks for."""
     view = RecordView.of(Certificate(record=record, status=STATUS_VALID), datetime.now(UTC), UNWATCHED)
-    render, _media_type = FORMATS[output.format_of(path)]
-    output.write_report(path, render(view), inputs=[])
+    text = FORMATS[output.format_of(path)].write(view)
+    output.write_report(path, text, inputs=[])
