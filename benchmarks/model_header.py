@@ -48,7 +48,7 @@ def main() -> None:
         path = Path(folder) / "model.gguf"
         write_model(path)
         ours, theirs = seconds(lambda: read_model(path)), seconds(lambda: gguf.GGUFReader(path))
-        command = [sys.executable, "-c", "from ctxcert_cli.fit import fit; fit()", str(path)]
+        command = [sys.executable, "-c", "from ctxcert_cli.commands.fit import fit; fit()", str(path)]
         whole = seconds(lambda: subprocess.run(command, check=True, capture_output=True))
     print(f"header: {ours:.3f} s, {theirs / ours:.0f} times as fast as gguf.GGUFReader ({theirs:.1f} s)")
     print(f"ctxcert fit on this host, from start to exit: {whole:.2f} s")

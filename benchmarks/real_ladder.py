@@ -16,8 +16,8 @@ from ctxcert.v1.sample_pb2 import TURN_KIND_COLD, Sample
 from ctxcert_agent.callers.chain import Chain
 from ctxcert_agent.cells.describe import find_cell
 from ctxcert_agent.target import Target
-from ctxcert_agent.worker import __main__
 from ctxcert_agent.worker.assignment import Assignment
+from ctxcert_agent.worker.measure import measure
 from ctxcert_aggregator.policy.file import load_policy
 from tests.support.command import write_policy
 
@@ -29,7 +29,7 @@ async def frugal_sweep(url: str, profile: Profile, folder: Path) -> list[Sample]
     found, samples = await find_cell(Target(url), folder), list[Sample]()
     for run in sweeps.runs(found.cell, profile, sweeps.FRUGAL_COLD_TURNS):
         assignment = Assignment(run, found.cell, found.target, found.pids, folder, folder)
-        await __main__.measure(assignment, Chain(None), "", samples.append)
+        await measure(assignment, Chain(None), "", samples.append)
     return samples
 
 

@@ -8,7 +8,7 @@ import click
 
 from ctxcert import __version__
 from ctxcert.errors import ConfigError, ExpectedError
-from ctxcert_aggregator.report.text import printable
+from ctxcert.text.printable import printable
 from ctxcert_cli.parsing.lazy import LazyGroup
 
 # Each command with the first sentence of its help. The command NAME is `ctxcert_cli.commands.NAME.NAME`.

@@ -16,7 +16,7 @@ import grpc
 import structlog
 
 from ctxcert.errors import ConfigError
-from ctxcert.system.state import write_durably
+from ctxcert.system.state import NODE_FILE, write_durably
 from ctxcert.trust.identity import is_due, load_identity
 from ctxcert.v1.agent_service_pb2 import Hello
 from ctxcert_agent.uplink import cache_files
@@ -24,7 +24,6 @@ from ctxcert_agent.uplink import cache_files
 log = structlog.get_logger()
 
 _FIX = "run `ctxcert agent join` with a token from `ctxcert token create`"
-_NODE_FILE = "node.json"
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ def begin_lineage(state_dir: Path) -> None:
 
 
 def _save(state_dir: Path, lineage: _Lineage) -> None:
-    write_durably(state_dir / _NODE_FILE, json.dumps(asdict(lineage)).encode())
+    write_durably(state_dir / NODE_FILE, json.dumps(asdict(lineage)).encode())
 
 
 class Credentials:
@@ -79,9 +78,9 @@ class Credentials:
         self._has_fixed_addresses = bool(addresses)
         self.node = identity.name
         try:
-            self._lineage = _Lineage(**json.loads((state_dir / _NODE_FILE).read_bytes()))
+            self._lineage = _Lineage(**json.loads((state_dir / NODE_FILE).read_bytes()))
         except (OSError, ValueError, TypeError):
-            raise ConfigError(f"{state_dir / _NODE_FILE} is missing or damaged", _FIX) from None
+            raise ConfigError(f"{state_dir / NODE_FILE} is missing or damaged", _FIX) from None
         here = machine_digest()
         if here and self._lineage.machine and here != self._lineage.machine:
             raise ConfigError(f"{state_dir} was copied from {self.node}, which is another machine", _FIX)

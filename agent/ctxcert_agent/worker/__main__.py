@@ -14,7 +14,7 @@ from ctxcert.v1.agent_service_pb2 import AgentMessage
 from ctxcert.v1.run_pb2 import RunEnd
 from ctxcert.v1.sample_pb2 import Sample
 from ctxcert_agent.worker.assignment import Assignment, to_line
-from ctxcert_agent.worker.measure import carry_out, measure  # noqa: F401  # TEMPORARY: `measure`, for real_ladder.py
+from ctxcert_agent.worker.measure import carry_out
 
 _LONGEST_ASSIGNMENT_BYTES = 16 << 20
 

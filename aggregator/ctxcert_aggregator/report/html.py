@@ -9,11 +9,11 @@ import jinja2
 from markupsafe import Markup
 
 from ctxcert import __version__
+from ctxcert.text.printable import printable
 from ctxcert.text.times import format_moment
 from ctxcert.text.units import format_tokens
 from ctxcert_aggregator.report import charts, figures, line_chart, origin, tables
 from ctxcert_aggregator.report.table import Stressed
-from ctxcert_aggregator.report.text import printable
 
 _TEMPLATES = resources.files("ctxcert_aggregator.report") / "templates"
 _STYLE = (_TEMPLATES / "style.css").read_text("utf-8")

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from markupsafe import Markup
 
-from ctxcert_aggregator.report.text import printable
+from ctxcert.text.printable import printable
 
 MOST_LABELS = 8  # along the horizontal axis
 

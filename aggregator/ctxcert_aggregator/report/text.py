@@ -2,6 +2,8 @@
 
 import re
 
+from ctxcert.text.printable import printable
+
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 _MARKDOWN = re.compile(
     r"""[\\`*\[\]|~$#]
@@ -12,19 +14,6 @@ _MARKDOWN = re.compile(
 )
 # Where the list separator is a semicolon, a spreadsheet starts a new cell after each one.
 _FORMULA = re.compile(r'(^|;)(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
-
-
-def printable(text: str) -> str:
-    """Return a text as one line, with nothing that controls a terminal or changes the reading direction."""
-    if text.isprintable():
-        return text
-    return "".join(_printable_character(character) for character in text)
-
-
-def _printable_character(character: str) -> str:
-    if character.isprintable():
-        return character
-    return " " if character.isspace() else "?"
 
 
 def markdown_text(text: str) -> str:

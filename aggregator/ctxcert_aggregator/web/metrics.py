@@ -9,7 +9,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from ctxcert import __version__
-from ctxcert_aggregator.report.text import printable
+from ctxcert.text.printable import printable
 from ctxcert_aggregator.web.fleet import STANDINGS, Entry, FleetView, NodeView
 
 Labels = tuple[str, ...]

@@ -7,8 +7,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from ctxcert.errors import ConfigError
+from ctxcert.text.printable import printable
 from ctxcert_aggregator.report.html import CONTENT_POLICY
-from ctxcert_aggregator.report.text import printable
 from ctxcert_aggregator.store.db.core import Refused, Store, StoreFailed
 from ctxcert_aggregator.web import guard, pace
 from ctxcert_aggregator.web.pages import Pages, render, wants_json

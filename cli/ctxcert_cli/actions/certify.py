@@ -14,11 +14,11 @@ import click
 from ctxcert.answers.lifecycle import claim_of
 from ctxcert.errors import CannotMeasure, ConfigError
 from ctxcert.system.service import configure_logs
+from ctxcert.text.printable import printable
 from ctxcert.v1.control_service_pb2 import CertifyRequest
 from ctxcert.v1.record_pb2 import VERDICT_FAIL, VERDICT_PASS, Record
 from ctxcert_agent.cells.discovery import find_backend
 from ctxcert_agent.target import Target
-from ctxcert_aggregator.report.text import printable
 from ctxcert_cli.certify import local
 from ctxcert_cli.certify.request import Options, request_for, target_for
 from ctxcert_cli.demo.setup import demo_target

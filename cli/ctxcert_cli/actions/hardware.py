@@ -7,13 +7,13 @@ import click
 
 from ctxcert.facts import text_of
 from ctxcert.messages import label, to_json
+from ctxcert.text.printable import printable
 from ctxcert.text.units import format_bytes
 from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.fact_pb2 import Fact, FactSource
 from ctxcert.v1.hardware_pb2 import Device
 from ctxcert_agent.hardware.inventory import describe_host
 from ctxcert_aggregator.judge.record.hardware_class import hardware_class
-from ctxcert_aggregator.report.text import printable
 
 _TITLES = {
     "memory_bytes": "memory",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import click
 
-from ctxcert_aggregator.report.text import printable
+from ctxcert.text.printable import printable
 
 OK = "ok"
 WARNING = "warning"

@@ -9,13 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ctxcert.errors import ConfigError
-from ctxcert.system.state import ADMIN_SOCKET, AGENT_SOCKET, RUN_DIR
+from ctxcert.system.state import ADMIN_SOCKET, AGENT_SOCKET, IDENTITY_FILE, NODE_FILE, RUN_DIR
 from ctxcert_aggregator.admin.file_names import AUTHORITY_FILE, STORE_FILE
 from ctxcert_cli.connect.paths import default_state_dir, login_dir, service_state_dir
-
-# The modules that write these two load gRPC and cryptography, so the names are repeated here.
-IDENTITY_FILE = "identity.pem"
-NODE_FILE = "node.json"
 
 
 class Kind(enum.Enum):

@@ -9,7 +9,7 @@ import click
 
 from ctxcert.errors import ConfigError
 from ctxcert.system.state import replacing
-from ctxcert_aggregator.report.text import printable
+from ctxcert.text.printable import printable
 
 FORMAT_NAMES = ["html", "md", "csv", "json"]
 _SUFFIX_ALIASES = {"": "html", "htm": "html", "markdown": "md"}

@@ -6,7 +6,7 @@ import click
 from google.protobuf.message import Message
 
 from ctxcert.messages import to_json
-from ctxcert_aggregator.report.text import printable
+from ctxcert.text.printable import printable
 
 
 def say(text: str) -> None:

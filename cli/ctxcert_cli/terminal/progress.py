@@ -7,12 +7,12 @@ from rich.text import Text
 
 from ctxcert.facts import text_of
 from ctxcert.messages import label, measured
+from ctxcert.text.printable import printable
 from ctxcert.text.units import format_ms, format_tokens
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.control_service_pb2 import CertifyRequest, Progress, Started
 from ctxcert.v1.policy_pb2 import Level
 from ctxcert.v1.run_pb2 import STAGE_CONFIRM, Run
-from ctxcert_aggregator.report.text import printable
 from ctxcert_cli.terminal.durations import SECONDS_BELOW_S, format_duration
 
 _SHOWN_WITH_COUNT = (pb.TURN_KIND_COLD, pb.TURN_KIND_WARM, pb.TURN_KIND_PROBE)

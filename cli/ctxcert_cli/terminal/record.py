@@ -10,11 +10,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ctxcert.text.printable import printable
 from ctxcert.text.units import format_ms, format_tokens
 from ctxcert.v1 import record_pb2 as pb
 from ctxcert.v1.sample_pb2 import Caller
 from ctxcert_aggregator.report import figures, rows
-from ctxcert_aggregator.report.text import printable
 from ctxcert_aggregator.report.view import RecordView
 
 _PIPED_WIDTH = 120

@@ -3,12 +3,12 @@
 import shlex
 
 from ctxcert.facts import number_of, text_of
+from ctxcert.text.printable import printable
 from ctxcert.text.times import format_moment
 from ctxcert.text.units import format_tokens
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_agent.backends.base import Backend, WindowVariable
 from ctxcert_agent.backends.registry import BACKENDS
-from ctxcert_aggregator.report.text import printable
 
 _NEW_CELL = "That makes another cell, which has to be certified again. The chain's limit alone does not."
 

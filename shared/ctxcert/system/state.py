@@ -13,6 +13,8 @@ ADMIN_SOCKET = "admin.sock"  # in an aggregator's state directory
 AGENT_SOCKET = "agent.sock"  # in an agent's, unless systemd gives it RUN_DIR
 RUN_DIR = Path("/run/ctxcert")
 LONGEST_SOCKET_PATH = 100
+IDENTITY_FILE = "identity.pem"  # the key and its certificate, so that one rename replaces both
+NODE_FILE = "node.json"  # in an agent's state directory
 KEYS_FILE = "keys.pem"  # beside an agent's socket
 
 

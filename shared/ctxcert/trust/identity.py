@@ -14,11 +14,10 @@ from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKey
 
 from ctxcert.errors import ConfigError
 from ctxcert.rpc.options import tls_options
-from ctxcert.system.state import write_durably
+from ctxcert.system.state import IDENTITY_FILE, write_durably
 from ctxcert.v1.identity_service_pb2 import RenewRequest
 from ctxcert.v1.identity_service_pb2_grpc import IdentityServiceStub
 
-IDENTITY_FILE = "identity.pem"  # the key and its certificate, so that one rename replaces both
 _ADDRESS_FILE = "address"
 _CA_FILE = "ca.pem"
 CALL_LIMIT_S = 20

@@ -5,14 +5,14 @@ import sys
 
 from click.testing import CliRunner
 
-from ctxcert_cli.commands.hardware import hardware
+from ctxcert_cli.main import cli
 from tests.support import recorded_devices as r
 from tests.support.machine import MISMATCH
 
 
 def test_json_in_a_fresh_process_that_finds_the_library_by_itself(machine, stub_library):
     machine.nvidia(r.H100)
-    command = [sys.executable, "-c", "from ctxcert_cli.commands.hardware import hardware; hardware()", "--json"]
+    command = [sys.executable, "-c", "from ctxcert_cli.main import cli; hardware()", "--json"]
 
     output = subprocess.check_output(command, env=os.environ | {"LD_LIBRARY_PATH": str(stub_library.parent)})
 
@@ -25,7 +25,7 @@ def test_json_in_a_fresh_process_that_finds_the_library_by_itself(machine, stub_
 def test_the_table_names_sources_and_unknowns(machine):
     machine.nvidia(r.card("NVIDIA GeForce RTX 4090", 49140, 10501, 384))
 
-    lines = [" ".join(line.split()) for line in CliRunner().invoke(hardware).output.splitlines()]
+    lines = [" ".join(line.split()) for line in CliRunner().invoke(cli, ["hardware"]).output.splitlines()]
 
     assert {"memory 48.0 GiB driver", "memory type unknown", "bandwidth 1008.1 GB/s derived"} <= set(lines)
 
@@ -33,4 +33,4 @@ def test_the_table_names_sources_and_unknowns(machine):
 def test_a_broken_driver_is_reported(machine):
     machine.nvml(0, Init=MISMATCH)
 
-    assert "NVIDIA hardware is unreadable" in CliRunner().invoke(hardware).output
+    assert "NVIDIA hardware is unreadable" in CliRunner().invoke(cli, ["hardware"]).output

@@ -9,11 +9,12 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
+from ctxcert.text.printable import printable
 from ctxcert.v1 import certificate_pb2 as pb
 from ctxcert.v1.policy_pb2 import LEVEL_QUICK
 from ctxcert_aggregator.report import charts, formats, tables
 from ctxcert_aggregator.report.figures import ABSENT, METRICS
-from ctxcert_aggregator.report.text import printable, spreadsheet_text
+from ctxcert_aggregator.report.text import spreadsheet_text
 from ctxcert_cli.terminal.record import print_record
 from tests.support import simulator
 from tests.support.simulated_records import HOSTILE, finding, hostile_record, record

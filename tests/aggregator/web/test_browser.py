@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from playwright.sync_api import sync_playwright
 
+from ctxcert.text.printable import printable
 from ctxcert_aggregator.report import formats
 from ctxcert_aggregator.report.comparison import Comparison
-from ctxcert_aggregator.report.text import printable
 from tests.support.dashboard import Dashboard, large_fleet
 from tests.support.simulated_records import HOSTILE, finding, hostile_record, record
 from tests.support.tools import need

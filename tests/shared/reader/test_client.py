@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 import ctxcert
 from ctxcert.v1.certificate_service_pb2 import PickResponse
-from ctxcert_cli.commands.pick import pick
+from ctxcert_cli.main import cli
 from tests.support.reader_fixtures import CLIENTS, go
 from tests.support.signed_records import answer, record
 from tests.support.tools import need
@@ -53,7 +53,9 @@ def test_pick_prints_only_signed_figures(server, folder):
     boastful.certified_context = boastful.warm_context = 131072
     server.says = PickResponse(serving=[forged, boastful])
 
-    printed = CliRunner().invoke(pick, ["--socket", server.socket, "--keys", folder / "keys.pem", "--json"]).stdout
+    printed = (
+        CliRunner().invoke(cli, ["pick", "--socket", server.socket, "--keys", folder / "keys.pem", "--json"]).stdout
+    )
 
     [serving], [refused] = (json.loads(printed)[group] for group in ("serving", "others"))
     assert (serving["certified_context"], serving["warm_context"]) == (8192, 8192)
