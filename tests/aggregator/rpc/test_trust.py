@@ -55,8 +55,10 @@ async def test_a_token_works_as_often_as_it_was_made_for_even_in_a_rush(aggregat
 
 
 async def test_bad_tokens_are_refused_and_spend_nothing(aggregator):
-    fleet, other = await aggregator(), await aggregator()
-    good, revoked = await fleet.token(), await fleet.token()
+    fleet = await aggregator()
+    other = await aggregator()
+    good = await fleet.token()
+    revoked = await fleet.token()
     [*_, (revoked_id,)] = fleet.rows("SELECT id FROM tokens ORDER BY created_ms")
     await fleet.admin.RevokeToken(admin_pb.RevokeTokenRequest(id=revoked_id))
 
@@ -75,7 +77,8 @@ async def test_bad_tokens_are_refused_and_spend_nothing(aggregator):
 
 async def test_a_join_whose_answer_was_lost_can_be_repeated(aggregator):
     fleet = await aggregator()
-    token, key = await fleet.token(), identities.key_pem(identities.new_key())
+    token = await fleet.token()
+    key = identities.key_pem(identities.new_key())
 
     for _ in range(2):
         (fleet.folder / "joining.key").write_bytes(key)
@@ -180,8 +183,10 @@ async def test_only_admins_may_call_any_admin_method(aggregator):
 
 
 async def test_strangers_can_only_join(aggregator):
-    fleet, other = await aggregator(), await aggregator()
-    ours, theirs = await fleet.join("a"), await other.join("a")
+    fleet = await aggregator()
+    other = await aggregator()
+    ours = await fleet.join("a")
+    theirs = await other.join("a")
 
     for wrong in (dataclasses.replace(ours, pem=theirs.pem), dataclasses.replace(ours, pem=None)):
         with pytest.raises(grpc.aio.AioRpcError) as caught:
@@ -209,7 +214,8 @@ async def test_an_identity_ends_even_on_an_open_stream(aggregator):
 
 async def test_an_agent_cannot_write_for_another_node(aggregator):
     fleet = await aggregator()
-    honest, other = await fleet.agent("a"), await fleet.agent("b")
+    honest = await fleet.agent("a")
+    other = await fleet.agent("b")
     run = await honest.lease()
 
     assert "was never assigned to b" in await other.send(samples_for(run)[0])

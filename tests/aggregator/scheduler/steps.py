@@ -4,6 +4,7 @@ from ctxcert.v1 import admin_service_pb2 as admin_pb
 
 
 async def certified(aggregator, cells=None, **config):
+    """Start a fleet whose one agent has measured all its cells, and return both."""
     fleet = await aggregator(**config)
     agent = await fleet.agent(cells=cells)
     await agent.finish()

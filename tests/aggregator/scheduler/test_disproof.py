@@ -64,7 +64,8 @@ async def test_a_clamp_under_one_profile_ends_the_records_of_the_others(served):
 
 async def test_a_cell_that_could_not_be_read_is_measured_again_when_it_is_back(served):
     aggregator, agent = served
-    cells, agent.cells = agent.cells, []
+    cells = agent.cells
+    agent.cells = []
     await agent.report(problems=[pb.Error(kind=pb.ERROR_KIND_SETUP, message="unreadable")])
 
     agent.cells = cells

@@ -34,15 +34,17 @@ async def pair(folder, postgres):
         one = Aggregator(folder, database=postgres.new_database(), max_runs=2)
         await one.start()
         stack.push_async_callback(one.close)
-        await (other := one.replica()).start()
+        other = one.replica()
+        await other.start()
         stack.push_async_callback(other.close)
         yield one, other
 
 
 def moved(agent, to):
-    """The same agent process, dialling another replica."""
+    """Return the same agent process, dialling another replica."""
     again = to.scripted(agent.identity.at([to.config.address]), agent.cells)
-    again.generation, again.process = agent.generation, agent.process
+    again.generation = agent.generation
+    again.process = agent.process
     return again
 
 
@@ -72,7 +74,8 @@ async def test_writers_on_many_connections_cannot_lease_past_the_cap(pair):
     """The scheduler's own plan would already keep to it, so this goes to the store directly."""
     one, _ = pair
     for name in "abcdef":
-        await (agent := await one.agent(name)).hang_up()
+        agent = await one.agent(name)
+        await agent.hang_up()
     await until(lambda: _none_connected(one))
     one.rows("DELETE FROM runs")
     async with contextlib.AsyncExitStack() as stack:
@@ -92,10 +95,12 @@ async def _none_connected(replica):
 
 async def test_a_run_goes_on_at_another_replica_and_the_first_lets_go(pair):
     agent = await pair[0].agent()
-    samples = samples_for(run := await agent.lease())
+    run = await agent.lease()
+    samples = samples_for(run)
     assert [await agent.send(sample) for sample in samples[:3]] == [""] * 3
 
-    await (again := moved(agent, pair[1])).connect(spooled_run_id=run.id)
+    again = moved(agent, pair[1])
+    await again.connect(spooled_run_id=run.id)
     await again.carry_out(run)
     await again.finish()
 
@@ -108,7 +113,8 @@ async def test_a_run_goes_on_at_another_replica_and_the_first_lets_go(pair):
 async def test_a_copy_of_an_agent_is_refused_at_another_replica(pair):
     agent = await pair[0].agent()
     await agent.lease()
-    (copy := moved(agent, pair[1])).process = "another"
+    copy = moved(agent, pair[1])
+    copy.process = "another"
 
     with pytest.raises(grpc.aio.AioRpcError, match="another agent is connected"):
         await copy.connect()
@@ -155,7 +161,8 @@ async def test_a_replica_that_cannot_hear_does_not_answer_from_memory(pair, monk
     await (await pair[0].agent()).finish()
     monkeypatch.setattr("ctxcert_aggregator.store.db.postgres._RETRY_S", 1)
     async with (await reader_of(pair[1])).channel() as channel:
-        stub, query = CertificateServiceStub(channel), Query(node="a", model="m")
+        stub = CertificateServiceStub(channel)
+        query = Query(node="a", model="m")
         stream = stub.Watch(WatchRequest(node="a"), timeout=30)
         assert (await stream.read()).answers[0].state == (await stub.Get(query)).state == STATE_PROVISIONAL
         ours = "datname = current_database() AND application_name = 'ctxcert'"
@@ -169,7 +176,7 @@ async def test_a_replica_that_cannot_hear_does_not_answer_from_memory(pair, monk
 
 @contextlib.contextmanager
 def listeners_hung(replica):
-    """The sessions that pass on announcements, which are processes of this test's own server."""
+    """Freeze the sessions that pass on announcements, which are processes of this test's own server."""
     ours = "database = (SELECT oid FROM pg_database WHERE datname = current_database())"
     pids = [pid for (pid,) in replica.rows(f"SELECT pid FROM pg_locks WHERE mode = 'ShareLock' AND {ours}")]
     assert len(pids) == 2

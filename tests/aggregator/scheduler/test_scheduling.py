@@ -101,7 +101,8 @@ async def test_the_fleet_cap_holds_and_a_stale_cell_goes_first(aggregator):
 
 async def test_windows_hold_runs_back_and_limit_them(aggregator):
     fleet = await aggregator(windows=[window(2, 3, labels={"site": "shut"}), window(-1, 1, labels={"site": "open"})])
-    shut, in_window = await fleet.agent("shut", labels={"site": "shut"}), await fleet.agent(labels={"site": "open"})
+    shut = await fleet.agent("shut", labels={"site": "shut"})
+    in_window = await fleet.agent(labels={"site": "open"})
     await fleet.agent("mistyped", labels={"site": "Open"})
 
     assert 3500 < (await in_window.read("lease")).stop_after_s <= 3600

@@ -11,9 +11,11 @@ from tests.aggregator.scheduler.steps import certified, recertify, record_of
 async def test_a_policy_is_previewed_and_applied_on_stored_evidence(aggregator):
     fleet, agent = await certified(aggregator)
     await agent.hang_up()
-    tight, wide = {"warm.first_output_ms": 50}, {"tiers": [1024, 2048]}
+    tight = {"warm.first_output_ms": 50}
+    wide = {"tiers": [1024, 2048]}
 
-    [lower], [open_question] = await fleet.apply(tight, dry_run=True), await fleet.apply(wide, dry_run=True)
+    [lower] = await fleet.apply(tight, dry_run=True)
+    [open_question] = await fleet.apply(wide, dry_run=True)
     dropped, added = await fleet.apply(name="other", dry_run=True)
 
     assert (lower.before_context, lower.after_context, lower.HasField("after_context")) == (1024, 0, True)

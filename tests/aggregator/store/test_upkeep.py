@@ -32,7 +32,9 @@ async def test_retention_spares_the_evidence_of_a_current_certificate(aggregator
 
 async def test_a_restored_backup_forgets_no_revocation_and_reuses_no_number(aggregator, new_database):
     fleet, agent = await certified(aggregator)
-    act, archive, token = Act(datetime.now(UTC)), fleet.folder / "backup.tar.gz", await fleet.token()
+    act = Act(datetime.now(UTC))
+    archive = fleet.folder / "backup.tar.gz"
+    token = await fleet.token()
     state_dir.back_up(fleet.state, archive, act, fleet.config.database)
     await fleet.join("late", token)
     await fleet.admin.RevokeCertificate(admin_pb.RevokeCertificateRequest(sequence=1, reason="wrong"))
