@@ -110,10 +110,6 @@ def details(sql: Sql, sequences: Sequence[int]) -> dict[int, RecordDetails]:
     }
 
 
-inventory = snapshot  # TEMPORARY
-particulars = details  # TEMPORARY
-
-
 def _downgraded_from(sql: Sql, row: RecordRow) -> int:
     """Return the claim of the measurement before this record if that gave more, or else 0.
 
