@@ -4,6 +4,7 @@ The forked process runs the real entry point, and only the imports are spared. P
 The server ends when its stdin closes. See warm.py for the whole picture.
 """
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -133,7 +134,30 @@ def watch_program(pid, launcher_pid, connection):
     killer.join()
 
 
+class QuickExit:
+    """Ends a process once its threads and its exit handlers are done, without Python's slow freeing of every module."""
+
+    def __init__(self):
+        self.status = 1  # what an uncaught exception gives
+        atexit.register(self._exit)  # before any library registers, so that it runs last
+
+    def _exit(self):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(self.status)
+
+    def run(self, program, arguments):
+        try:
+            program(arguments)
+            self.status = 0
+        except SystemExit as stop:
+            if not isinstance(stop.code, str):
+                self.status = stop.code or 0
+            raise
+
+
 def main():
+    quick_exit = QuickExit()
     import_ahead, run = {"command": (import_command, run_command), "worker": (import_worker, run_worker)}[sys.argv[1]]
     import_ahead()
     assert psutil.Process().num_threads() == 1, "an import started a thread, so it is not safe to fork"
@@ -145,7 +169,7 @@ def main():
     print("ready", flush=True)
 
     connection = accept_launcher(listener)
-    run(fork_program(connection))
+    quick_exit.run(run, fork_program(connection))
 
 
 if __name__ == "__main__":
