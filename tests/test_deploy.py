@@ -16,7 +16,7 @@ from ctxcert_aggregator.policy.file import load_policy
 from ctxcert_aggregator.rules.windows import Window
 from tests.support.command import CTXCERT
 
-ROOT = Path(__file__).parent
+ROOT = Path(__file__).parents[1]
 BACKEND = '[[backends]]\nurl = "127.0.0.1:1"\n'
 WINDOW = 'address = "a"\n[[windows]]\nstart = "22:00"\n'
 
