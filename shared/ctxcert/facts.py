@@ -125,7 +125,7 @@ def digest(text: str) -> str:
 
 def cell_id(cell: Cell, version: int = CELL_ID_VERSION) -> str:
     """Return the id that a cell's route and facts hash to, by one version of the rule."""
-    text = json.dumps([cell.result_class, _identity(cell, version)], sort_keys=True)
+    text = json.dumps([cell.result_class, identifying_values(cell.facts, version)], sort_keys=True)
     return f"c{version}-{hashlib.sha256(text.encode()).hexdigest()[:24]}"
 
 
@@ -137,14 +137,14 @@ def id_version(of_cell: str) -> int | None:
 
 def changed_facts(before: Cell, after: Cell) -> list[str]:
     """Return the names of the identifying facts in which two cells differ."""
-    old = _identity(before, CELL_ID_VERSION)
-    new = _identity(after, CELL_ID_VERSION)
+    old = identifying_values(before.facts)
+    new = identifying_values(after.facts)
     return sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
 
 
-def _identity(cell: Cell, version: int) -> dict[str, str | float]:
+def identifying_values(facts: Mapping[str, Fact], version: int = CELL_ID_VERSION) -> dict[str, str | float]:
     """Return the values that identify a cell. Who vouches for them is left out: the same values are the same cell."""
-    return {name: value_of(fact) for name, fact in cell.facts.items() if _identifies(name, version)}
+    return {name: value_of(fact) for name, fact in facts.items() if _identifies(name, version)}
 
 
 def _identifies(name: str, version: int) -> bool:
@@ -152,12 +152,3 @@ def _identifies(name: str, version: int) -> bool:
         return True  # it comes from a newer release, and a change in it may well matter
     since = FACTS[name].in_id_since
     return since is not None and since <= version
-
-
-def only_versions_differ(before: Cell, after: Cell) -> bool:  # TEMPORARY
-    changed = changed_facts(before, after)
-    return bool(changed) and all(name.endswith("_version") for name in changed)
-
-
-def offering(facts: Mapping[str, Fact]) -> tuple[str | None, ...]:  # TEMPORARY
-    return tuple(text_of(facts, name) for name in ("backend", "model_name", "model_digest"))

@@ -96,11 +96,18 @@ def _answers_for_cells(node: str, received: Sequence[Answer], cells: Mapping[str
 
 
 def _predecessors(new_cells: Sequence[Cell], lost: Sequence[Answer], profile: str) -> dict[str, Answer]:
-    """Return the lost answer of this profile that speaks for each new cell, by the cell's id."""
-    keys = {cell.id: lifecycle.model_key(cell.facts) for cell in new_cells}
-    oldest_first = sorted(lost, key=lambda answer: answer.sequence)
-    past = [(lifecycle.model_key(answer.facts), answer) for answer in oldest_first if answer.latency_tier == profile]
-    return lifecycle.find_predecessors(keys, measured=(), past=past).predecessors
+    """Return the lost answer of this profile that speaks for each new cell, by the cell's id.
+
+    A cell that was only upgraded finds its own answer first, so that two set-ups of one model do not swap theirs.
+    """
+    of_profile = [answer for answer in lost if answer.latency_tier == profile]
+    of_profile.sort(key=lambda answer: answer.sequence)
+    found: dict[str, Answer] = {}
+    for key_of in (lifecycle.setup_key, lifecycle.model_key):
+        keys = {cell.id: key_of(cell.facts) for cell in new_cells}
+        past = [(key_of(answer.facts), answer) for answer in of_profile if answer not in found.values()]
+        found |= lifecycle.find_predecessors(keys, measured=found, past=past).predecessors
+    return found
 
 
 def _after_change(before: Answer, cell: Cell) -> Answer:

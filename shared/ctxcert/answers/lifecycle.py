@@ -4,7 +4,6 @@ The store, the reports, the dashboard and the agents all ask here. The clients c
 trust no server.
 """
 
-from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -12,7 +11,7 @@ from typing import Generic, Protocol, TypeVar
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from ctxcert.facts import changed_facts, text_of
+from ctxcert.facts import changed_facts, identifying_values, text_of
 from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.certificate_pb2 import STATUS_EXPIRED, STATUS_UNSPECIFIED, STATUS_VALID, Status
 from ctxcert.v1.fact_pb2 import Fact
@@ -57,6 +56,12 @@ def model_key(facts: Mapping[str, Fact]) -> tuple[str | None, ...]:
     return tuple(text_of(facts, name) for name in ("backend", "model_name", "model_digest"))
 
 
+def setup_key(facts: Mapping[str, Fact]) -> frozenset[tuple[str, str | float]]:
+    """Return what stays the same when a cell is only upgraded. It tells two set-ups of one model apart."""
+    identity = identifying_values(facts)
+    return frozenset((name, value) for name, value in identity.items() if not name.endswith("_version"))
+
+
 def replaces(cell: Cell, earlier: Cell) -> bool:
     """Return whether a cell has taken the place of an earlier one, which ends that one's records.
 
@@ -68,8 +73,7 @@ def replaces(cell: Cell, earlier: Cell) -> bool:
 
 def carried_over(claim: int, before: Cell, after: Cell) -> int:
     """Return the provisional figure that a changed cell inherits. Only a change of versions keeps the old claim."""
-    changed = changed_facts(before, after)
-    if changed and all(name.endswith("_version") for name in changed):
+    if changed_facts(before, after) and setup_key(before.facts) == setup_key(after.facts):
         return claim
     return 0
 
@@ -83,19 +87,17 @@ class Succession(Generic[Past]):
 def find_predecessors(
     cells: Mapping[str, Hashable], measured: Container[str], past: Iterable[tuple[Hashable, Past]]
 ) -> Succession[Past]:
-    """Give each cell without a record of its own the newest old record of the same model.
+    """Give the last record of each model to the first cell of that model without a record of its own.
 
     `cells` has the key of each cell that a node has now, by id, and `measured` has the ids of those with a record.
     `past` has the records of the cells that are gone, oldest first and each with its key. All are of one profile.
-    No record speaks for two cells.
+    No record speaks for two cells, and an older one for none: the last may have lowered its claim, or been revoked.
     """
-    by_key: dict[Hashable, list[Past]] = defaultdict(list)
-    for key, record in past:
-        by_key[key].append(record)
+    last = dict(past)
     served = set(cells.values())
-    gone = [records[-1] for key, records in by_key.items() if key not in served]
+    gone = [record for key, record in last.items() if key not in served]
     predecessors = {}
     for cell_id, key in cells.items():
-        if cell_id not in measured and by_key[key]:
-            predecessors[cell_id] = by_key[key].pop()
+        if cell_id not in measured and key in last:
+            predecessors[cell_id] = last.pop(key)
     return Succession(predecessors, gone)

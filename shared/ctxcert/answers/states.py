@@ -7,13 +7,12 @@ import math
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from ctxcert.answers.lifecycle import claim_of, has_expired
+from ctxcert.answers.lifecycle import claim_of, has_expired, status_at
 from ctxcert.facts import text_of
 from ctxcert.text.times import format_moment
 from ctxcert.v1 import answer_pb2 as pb
 from ctxcert.v1.answer_pb2 import Answer, State
 from ctxcert.v1.cell_pb2 import Cell
-from ctxcert.v1.certificate_pb2 import STATUS_EXPIRED, STATUS_VALID
 
 # The states of a record that is in force, whatever its verdict.
 _IN_FORCE = (pb.STATE_CERTIFIED, pb.STATE_PROVISIONAL, pb.STATE_FAILED, pb.STATE_INCONCLUSIVE)
@@ -66,8 +65,7 @@ def as_of(answer: Answer, now: datetime) -> Answer:
         # A stale answer loses the provisional figure that it carried over, and keeps its own reason.
         return voided(answer, answer.state, answer.reason)
     expired = voided(answer, pb.STATE_EXPIRED, expiry_sentence(answer.sequence, answer.expires_at.ToDatetime(UTC)))
-    if answer.status == STATUS_VALID:
-        expired.status = STATUS_EXPIRED
+    expired.status = status_at(answer.status, answer.expires_at, now)
     return expired
 
 

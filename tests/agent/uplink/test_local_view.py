@@ -24,6 +24,14 @@ def test_the_newest_lost_record_speaks_for_a_changed_cell():
     ]
 
 
+def test_two_set_ups_of_one_model_keep_their_own_records_through_an_upgrade():
+    received = [answer(record(5, slots=1)), answer(record(9, slots=2))]
+    upgraded = [record(slots=1, driver_version="2"), record(slots=2, driver_version="2")]
+
+    assert served(received, *upgraded) == [(5, STATE_STALE, 8192, True), (9, STATE_STALE, 8192, True)]
+    assert served(received[1:], *upgraded) == [(0, STATE_NEVER_MEASURED, 0, True), (9, STATE_STALE, 8192, True)]
+
+
 def test_no_record_speaks_for_two_cells():
     assert served([answer(record())], record(driver_version="2"), record(driver_version="3")) == [
         (1, STATE_STALE, 8192, True),

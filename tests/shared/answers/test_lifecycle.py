@@ -71,10 +71,11 @@ def test_what_a_change_does_to_the_earlier_cell(change, same_key, replaces, carr
     assert lifecycle.carried_over(8192, before, after) == carried
 
 
-def test_cells_take_the_newest_records_first_and_no_record_twice():
+def test_only_the_last_record_speaks_and_only_for_one_cell():
+    """Otherwise a twin would take a record that was revoked, and an older, larger claim would come back."""
     found = lifecycle.find_predecessors({"a": "m", "b": "m", "c": "m"}, (), [("m", "old"), ("m", "new")])
 
-    assert (found.predecessors, found.gone) == ({"a": "new", "b": "old"}, [])
+    assert (found.predecessors, found.gone) == ({"a": "new"}, [])
 
 
 def test_a_measured_cell_leaves_the_record_to_its_twin():
