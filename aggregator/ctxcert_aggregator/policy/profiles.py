@@ -58,7 +58,17 @@ def checks_quality(profile: Profile) -> bool:
 
 def problem_with(profile: Profile) -> str | None:
     """Return what makes a whole profile impossible, naming its keys, or None if it is sound."""
+    if _has_unknown_fields(profile):
+        return "it has a key that this aggregator does not know; upgrade the aggregator"
     return _problem_with_limits(profile) or _problem_with_workload(profile.workload) or _problem_with_tiers(profile)
+
+
+def _has_unknown_fields(profile: Profile) -> bool:
+    """Return whether a newer release set a field in the profile. No gate would hold an agent to such a field."""
+    known = Profile()
+    known.CopyFrom(profile)
+    known.DiscardUnknownFields()
+    return known.ByteSize() != profile.ByteSize()
 
 
 def _problem_with_limits(profile: Profile) -> str | None:

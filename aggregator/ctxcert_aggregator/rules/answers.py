@@ -85,12 +85,22 @@ def _state_of(record: Record) -> pb.State.ValueType:
     return pb.STATE_INCONCLUSIVE
 
 
-def unmeasured(node: str, cell: Cell, profile: Profile, missing_abilities: Sequence[str]) -> Answer:
-    """Return the answer for a cell that has no record and no predecessor. It says so if the agent is too old."""
-    answer = about(never_measured(), node, cell, profile.name)
-    if missing_abilities:
-        answer.reason = too_old_sentence(profile.name, missing_abilities)
-    return answer
+def unmeasured(node: str, cell: Cell, profile: Profile) -> Answer:
+    """Return the answer for a cell that has no record and no predecessor."""
+    return about(never_measured(), node, cell, profile.name)
+
+
+def awaits_measuring(answer: Answer) -> bool:
+    return answer.state in (pb.STATE_NEVER_MEASURED, pb.STATE_STALE, pb.STATE_REVOKED)
+
+
+def say_too_old(answer: Answer, missing_abilities: Sequence[str]) -> None:
+    """Tell the reader of an answer that awaits measuring that the node's agent cannot do it."""
+    sentence = too_old_sentence(answer.latency_tier, missing_abilities)
+    if answer.state == pb.STATE_NEVER_MEASURED:
+        answer.reason = sentence
+    else:
+        answer.reason = f"{answer.reason.removesuffix('.')}. {sentence}"
 
 
 def inherited(node: str, cell: Cell, profile: Profile, predecessor: StoredRecord) -> Answer:

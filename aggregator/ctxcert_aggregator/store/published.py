@@ -16,7 +16,14 @@ from ctxcert.v1.identity_service_pb2 import ROLE_AGENT
 from ctxcert.v1.policy_pb2 import Profile
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.judge.skew import needed_by
-from ctxcert_aggregator.rules.answers import StoredRecord, answer_of, inherited, unmeasured
+from ctxcert_aggregator.rules.answers import (
+    StoredRecord,
+    answer_of,
+    awaits_measuring,
+    inherited,
+    say_too_old,
+    unmeasured,
+)
 from ctxcert_aggregator.rules.skew import missing_for_job
 from ctxcert_aggregator.store import cells, counters, jobs, keys, records
 from ctxcert_aggregator.store.db.core import Sql, moment_or_none, ms, query, transaction
@@ -41,7 +48,7 @@ class _Latest(NamedTuple):
 
 
 class _AgentLimits:
-    """What a node's agent cannot do. It is read only if a cell turns out to have no record, which is rare."""
+    """What a node's agent cannot do. It is read only if a cell turns out to await measuring, which is rare."""
 
     def __init__(self, sql: Sql, node: str) -> None:
         self._sql = sql
@@ -106,11 +113,14 @@ def _answers(sql: Sql, node: str, now: datetime) -> Iterator[Answer]:
     for cell in present:
         for name, profile in profiles.items():
             if (cell.id, name) in own:
-                yield answer_of(own[cell.id, name], current=True)
+                answer = answer_of(own[cell.id, name], current=True)
             elif predecessor := successions[name].predecessors.get(cell.id):
-                yield inherited(node, cell, profile, predecessor)
+                answer = inherited(node, cell, profile, predecessor)
             else:
-                yield unmeasured(node, cell, profile, limits.missing_for(cell, profile))
+                answer = unmeasured(node, cell, profile)
+            if awaits_measuring(answer) and (missing := limits.missing_for(cell, profile)):
+                say_too_old(answer, missing)
+            yield answer
     for (_, name), stored in own.items():
         if name not in profiles:
             yield answer_of(stored, current=False)

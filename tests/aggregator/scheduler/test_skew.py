@@ -8,7 +8,7 @@ import pytest
 
 from ctxcert.abilities import UNSTATED, needed_for
 from ctxcert.v1 import admin_service_pb2 as admin_pb
-from ctxcert.v1.answer_pb2 import STATE_NEVER_MEASURED, STATE_PROVISIONAL
+from ctxcert.v1.answer_pb2 import STATE_NEVER_MEASURED, STATE_PROVISIONAL, STATE_STALE
 from ctxcert.v1.certificate_service_pb2 import Query, WatchRequest
 from ctxcert.v1.certificate_service_pb2_grpc import CertificateServiceStub
 from ctxcert.v1.control_service_pb2 import CertifyRequest
@@ -239,3 +239,27 @@ async def test_certify_is_refused_and_does_not_hang(local_socket, folder, abilit
 
     assert refusal.value.code() == grpc.StatusCode.FAILED_PRECONDITION
     assert refusal.value.details() == f"the {reason}"
+
+
+async def test_a_stale_answer_says_that_the_agent_is_too_old_to_renew_it(start):
+    fleet, reader = await start()
+    agent = await fleet.agent(abilities=WITHOUT_EDIT)
+    await work_while_possible(fleet, agent)
+
+    await fleet.admin.ApplyPolicy(admin_pb.ApplyPolicyRequest(profiles=[profile(fleet.folder, "test", WITH_QUALITY)]))
+
+    answer = await ask(reader, "test")
+    assert answer.state == STATE_STALE
+    assert answer.reason.startswith("Certificate 1 is stale: its profile")
+    assert answer.reason.endswith(". The " + NO_EDIT.replace("checked", "test") + ".")
+
+
+@pytest.mark.parametrize("part", ["workload", "cold", "quality"])
+async def test_a_profile_with_a_key_from_a_newer_release_is_refused(start, part):
+    """The aggregator could neither ask that key of an agent nor judge by it."""
+    fleet, _ = await start()
+    newer = profile(fleet.folder, "test")
+    getattr(newer, part).MergeFromString(b"\xf8\x07\x08")  # field 127, with the value 8
+
+    with pytest.raises(grpc.aio.AioRpcError, match="upgrade the aggregator"):
+        await fleet.admin.ApplyPolicy(admin_pb.ApplyPolicyRequest(profiles=[newer]))
