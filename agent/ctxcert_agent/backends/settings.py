@@ -18,8 +18,8 @@ _SHORT_DIGEST_CHARS = len("sha256:") + 12
 # These are llama.cpp's words. They are looked for in the settings of every backend, because many servers are built on
 # llama.cpp, and because settings that an operator declares are free text.
 _HOST_MEMORY = re.compile(r"kv.offload|cpu.moe|override.tensor|-(nkvo|n?cmoe|ot)\b", re.IGNORECASE)
-_SLOT_COUNT = re.compile(r"(-np|--parallel|_PARALLEL)[ =]")
-_ONE_CACHE = re.compile(r"(?<!-no)-kvu|--kv-unified")
+_SLOT_COUNT = re.compile(r"(-np|--parallel|_PARALLEL)( |=\d)")
+_ONE_CACHE = re.compile(r"(?<!-no)-kvu|--kv[-_]unified|ARG_KV_UNIFIED[ =](1|true|on)\b")
 
 
 def options_of(process: LocalProcess, *prefixes: str) -> dict[str, list[str]]:

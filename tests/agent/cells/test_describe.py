@@ -153,6 +153,8 @@ async def test_declared_settings_count_only_where_none_could_be_read(find):
         ("llama-server", "--n-cpu-moe 0", {"LLAMA_ARG_N_CPU_MOE": "3"}, {}),
         ("llama-server", "--kv-offload -ot exps=CUDA_Host", {}, {}),
         ("llama-server", "-np 4 -no-kvu", {}, {"kv_per_slot": True}),
+        ("llama-server", "-np 4 --kv_unified", {}, {"kv_per_slot": False}),
+        ("llama-server", "-np 4", {"LLAMA_ARG_KV_UNIFIED": "1"}, {"kv_per_slot": False}),
         ("vllm", "--cpu-offload-gb 4", {}, {"part_on_host": True}),
     ],
 )
@@ -162,6 +164,7 @@ async def test_settings_that_the_release_misread(find, name, options, environmen
 
 async def test_a_slot_count_may_be_declared_with_an_equals_sign(find):
     assert differences(await find("ollama", declared="OLLAMA_NUM_PARALLEL=4")) == {"kv_per_slot": True}
+    assert differences(await find("llama-server", declared="--parallel=-1")) == {}
 
 
 @pytest.mark.parametrize(
