@@ -28,7 +28,7 @@ from ctxcert.v1.agent_service_pb2 import BackendReport, CellReport, Inventory
 from ctxcert.v1.answer_pb2 import STATE_CERTIFIED, STATE_REVOKED
 from ctxcert_agent.config import Settings
 from ctxcert_agent.runs.spool import Spool
-from ctxcert_agent.uplink.answer_cache import Certificates
+from ctxcert_agent.uplink.answer_cache import AnswerCache
 from ctxcert_agent.uplink.credentials import Credentials, begin_lineage
 from ctxcert_agent.uplink.link import Link
 from ctxcert_aggregator.rpc.listening import allow_many_connections
@@ -42,8 +42,8 @@ class Agent:
         identity.save(folder)
         begin_lineage(folder)
         reports = [BackendReport(name="backend", cells=[CellReport(cell=cell())])]
-        self.credentials, self.held = Credentials(folder), Certificates(identity.name, folder, folder / "keys.pem")
-        self.held.see(reports)
+        self.credentials, self.held = Credentials(folder), AnswerCache(identity.name, folder, folder / "keys.pem")
+        self.held.update_cells(reports)
         settings = Settings(folder, [], {})
         self.link = Link(identity.name, settings, Spool(folder), lambda: Inventory(backends=reports), self.held)
 

@@ -128,9 +128,6 @@ class CellSource:
         return _matches(model, self.include) and not _matches(model, self.exclude)
 
 
-Source = CellSource  # TEMPORARY
-
-
 def _matches(model: str, patterns: Sequence[str]) -> bool:
     # A name with brackets in it does not match itself as a pattern.
     return any(model == pattern or fnmatchcase(model, pattern) for pattern in patterns)

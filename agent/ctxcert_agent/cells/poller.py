@@ -45,8 +45,6 @@ class BackendPoller:
             return ""
         return f"the check of {self.source.target.url} does not end; see to its GPU and model files"
 
-    hindrance = blocked_reason  # TEMPORARY
-
     @property
     def is_overdue(self) -> bool:
         return time.monotonic() >= self.checked_at + self.settings.check_interval_s
@@ -125,9 +123,6 @@ class BackendPoller:
             found[one.cell.id] = one
             needs_window = BACKENDS[kind].has_one_slot or bool(self.source.drain)
             report.cells.add(cell=one.cell, check=check, needs_window=needs_window)
-
-
-Watch = BackendPoller  # TEMPORARY
 
 
 def as_error(error: Exception) -> Error:

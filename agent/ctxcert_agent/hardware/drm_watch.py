@@ -9,9 +9,7 @@ from ctxcert.v1.hardware_pb2 import Device, DeviceState
 from ctxcert_agent.hardware import drm_clients, pci, processes
 from ctxcert_agent.hardware.host import HostView, read, read_int
 from ctxcert_agent.hardware.processes import BackendProcesses
-from ctxcert_agent.hardware.watch import OpenWatches, TurnReading
-
-_BUSY_PERCENT = 20
+from ctxcert_agent.hardware.watch import BUSY_PERCENT, OpenWatches, TurnReading
 
 
 def open_watches(host: HostView, devices: dict[str, Device], stack: ExitStack) -> OpenWatches:
@@ -39,7 +37,7 @@ class DrmWatch:
 
     def poll(self) -> None:
         """Record the link's speed if the device is busy. Only amdgpu has these files."""
-        if self._unified or (read_int(self._path / "gpu_busy_percent") or 0) < _BUSY_PERCENT:
+        if self._unified or (read_int(self._path / "gpu_busy_percent") or 0) < BUSY_PERCENT:
             return
         state = self._state
         for generation, width in pci.parse_amd_levels(read(self._path / "pp_dpm_pcie") or "", active=True):

@@ -133,7 +133,7 @@ def _off_bus_problems(host: HostView) -> list[str]:
 def _why_devices_are_unknown(found: Survey, used: list[Accelerator], backend: BackendProcesses) -> str | None:
     """Return why the devices in use cannot be named, or None if they can. The processor is named only on evidence."""
     if found.incomplete or (found.broken and not used):
-        return f"The backend's devices cannot be named while a GPU is unreadable; mend that, {_DECLARE}"
+        return f"The backend's devices cannot be named while a GPU is unreadable; fix that, {_DECLARE}"
     unsure = [accelerator for accelerator in found.accelerators if accelerator.used is None]
     if used:
         if _drivers_of(used) & _drivers_of(unsure):

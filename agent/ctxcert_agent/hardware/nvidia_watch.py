@@ -10,7 +10,7 @@ from ctxcert_agent.hardware import nvml
 from ctxcert_agent.hardware.host import HostView
 from ctxcert_agent.hardware.nvml import ask
 from ctxcert_agent.hardware.processes import BackendProcesses
-from ctxcert_agent.hardware.watch import OpenWatches, TurnReading
+from ctxcert_agent.hardware.watch import BUSY_PERCENT, OpenWatches, TurnReading
 
 # By the bits of NVML's clock event reasons.
 _THROTTLES = {
@@ -23,7 +23,6 @@ _THROTTLES = {
 _ANY_SLOWDOWN = 0x8
 _UNCORRECTED = 1
 _SINCE_DRIVER_LOAD = 0
-_BUSY_PERCENT = 20
 
 
 def open_watches(host: HostView, devices: dict[str, Device], stack: ExitStack) -> OpenWatches:
@@ -67,7 +66,7 @@ class NvidiaWatch:
         """Record the link's speed if the device is busy. An idle link slows down."""
         gpu = self._unit.gpu
         busy_percent = getattr(ask("DeviceGetUtilizationRates", gpu), "gpu", 0)
-        if busy_percent < _BUSY_PERCENT:
+        if busy_percent < BUSY_PERCENT:
             return
         if generation := ask("DeviceGetCurrPcieLinkGeneration", gpu):
             self._state.pcie_generation = max(self._state.pcie_generation, generation)

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 from ctxcert.v1.hardware_pb2 import DeviceState
 from ctxcert_agent.hardware.processes import BackendProcesses
 
+BUSY_PERCENT = 20  # below this a device's link may be asleep, so it is not read
+
 
 class TurnReading(NamedTuple):
     state: DeviceState

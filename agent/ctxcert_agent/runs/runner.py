@@ -41,8 +41,6 @@ _CHECKS_TO_STAY_AWAY = 10  # time for a user who was turned away to try again
 _LOCK_RETRY_S = 0.05
 _NO_SUCH_CELL = "this node has no such cell"
 
-Task = LeasedRun  # TEMPORARY
-
 
 class Runner:
     """Carries out runs, and puts their samples and their ends in the spool. It calls `on_news` after each."""

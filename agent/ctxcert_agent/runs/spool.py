@@ -52,8 +52,6 @@ class Spool:
             return f"the spool is full: {self._folder.parent} needs {format_bytes(_RESERVE_BYTES)} free"
         return ""
 
-    hindrance = blocked_reason  # TEMPORARY
-
     def begin(self, run_id: str, cell_id: str) -> bool:
         """Start a run. Return whether that was written to the disk."""
         self.run_id = run_id

@@ -87,8 +87,6 @@ class AnswerCache:
         self._has_checked.set()
         self._refresh()
 
-    see = update_cells  # TEMPORARY
-
     def _refresh(self) -> None:
         self._answers = corrected_answers(self._node, self._received.answers, self._local_cells)
         for watcher in self._watchers:
@@ -137,9 +135,6 @@ class AnswerCache:
                         await changed.wait()
         finally:
             self._watchers.discard(changed)
-
-
-Certificates = AnswerCache  # TEMPORARY
 
 
 def _after_refusal(answer: Answer, refusal: str, *, removed: bool) -> Answer:

@@ -61,7 +61,7 @@ def begin_lineage(state_dir: Path) -> None:
         cache_files.forget_answers(state_dir)
         _save(state_dir, _Lineage(machine_digest()))
     except OSError as error:
-        raise ConfigError(f"cannot write to {state_dir}: {error.strerror}", "mend that and join again") from None
+        raise ConfigError(f"cannot write to {state_dir}: {error.strerror}", "fix that and join again") from None
 
 
 def _save(state_dir: Path, lineage: _Lineage) -> None:

@@ -144,9 +144,3 @@ def _allocated_cache_bytes(cell: Cell, sample: Sample) -> float | None:
     if one_cache and slots > 1 and traits_of(cell).kv_per_slot:
         return one_cache * slots
     return one_cache
-
-
-def remarks(cell: Cell, samples: Sequence[Sample]) -> list[str]:  # TEMPORARY
-    import importlib
-
-    return list(importlib.import_module("ctxcert_aggregator.judge.record.remarks").remarks(cell, samples))

@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 
 from ctxcert.v1.run_pb2 import RunEnd
-from ctxcert.v1.sample_pb2 import ERROR_KIND_CELL_CHANGED, TURN_KIND_LOAD, TURN_KIND_PRIME, Error, Sample
-
-_PREPARATION = (TURN_KIND_LOAD, TURN_KIND_PRIME)
+from ctxcert.v1.sample_pb2 import ERROR_KIND_CELL_CHANGED, Error, Sample
+from ctxcert_aggregator.judge.turn_kinds import TURN_KINDS
 
 
 def as_stored(end: RunEnd, stored_samples: int) -> RunEnd:
@@ -24,4 +23,4 @@ def voids_samples(end: RunEnd) -> bool:
 
 def made_progress(samples: Iterable[Sample]) -> bool:
     """Return whether a run measured anything: a turn that is more than preparation, and that nobody disturbed."""
-    return any(sample.kind not in _PREPARATION and not sample.disturbance for sample in samples)
+    return any(not TURN_KINDS[sample.kind].only_prepares and not sample.disturbance for sample in samples)

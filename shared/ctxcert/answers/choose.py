@@ -4,10 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 
 from ctxcert.answers.query import matching, unmet, wanted_facts
-from ctxcert.answers.states import about as about  # TEMPORARY
-from ctxcert.answers.states import as_of as as_of  # TEMPORARY
-from ctxcert.answers.states import never_measured as never_measured  # TEMPORARY
-from ctxcert.answers.states import voided as voided  # TEMPORARY
 from ctxcert.errors import ConfigError
 from ctxcert.facts import FACTS, text_of, value_of
 from ctxcert.v1.answer_pb2 import STATE_AMBIGUOUS, STATE_NEVER_MEASURED, Answer

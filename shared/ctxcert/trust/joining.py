@@ -68,7 +68,7 @@ async def join(token: JoinString, name: str, folder: Path, *, as_agent: bool) ->
         identity.save(folder)
         pending.unlink()
     except OSError as error:
-        raise CannotMeasure(f"cannot write to {folder}: {error.strerror}", "mend that and join again") from None
+        raise CannotMeasure(f"cannot write to {folder}: {error.strerror}", "fix that and join again") from None
     except grpc.aio.AioRpcError as error:
         if error.code() in NO_ANSWER:
             raise CannotMeasure(f"could not join at {token.address}: {error.details()}") from None

@@ -9,8 +9,8 @@ import pytest
 
 from ctxcert.facts import digest, text_of
 from ctxcert_agent import cache
-from ctxcert_agent.cells.poller import Watch
-from ctxcert_agent.config import Settings, Source
+from ctxcert_agent.cells.poller import BackendPoller
+from ctxcert_agent.config import CellSource, Settings
 from ctxcert_agent.target import Target
 from ctxcert_agent.workload import own_code
 
@@ -92,12 +92,12 @@ def test_the_codes_digest_follows_every_change(tmp_path, settled, monkeypatch, c
 async def test_contenox_is_asked_once_for_all_models_and_again_at_the_next_check(scripted, tmp_path):
     (program := tmp_path / "contenox").write_text(f"#!/bin/sh\necho >> {tmp_path}/calls\ncat {tmp_path}/version\n")
     program.chmod(0o755)
-    source = Source(Target(scripted(dialect="ollama", models=("a", "b", "c")).url, contenox=program))
-    watch = Watch(source, Settings(tmp_path, [source], labels={}))
+    source = CellSource(Target(scripted(dialect="ollama", models=("a", "b", "c")).url, contenox=program))
+    poller = BackendPoller(source, Settings(tmp_path, [source], labels={}))
 
     for checks, version in enumerate(["v1.0.0", "v1.0.1"], 1):
         (tmp_path / "version").write_text(f"contenox version {version}")
-        await watch.check()
+        await poller.check()
 
-        assert [text_of(each.cell.facts, "contenox_version") for each in watch.report.cells] == [version] * 3
+        assert [text_of(each.cell.facts, "contenox_version") for each in poller.report.cells] == [version] * 3
         assert (tmp_path / "calls").read_text() == "\n" * checks

@@ -13,6 +13,7 @@ from ctxcert.v1.sample_pb2 import Placement, Sample
 from ctxcert_agent.hardware.nvidia_watch import NvidiaWatch
 from ctxcert_agent.hardware.readings import Monitor
 from ctxcert_aggregator.judge import device_checks as checks
+from ctxcert_aggregator.judge.record.remarks import remarks
 from tests.support import recorded_devices as r
 from tests.support.machine import BACKEND, GIB, LOST, MIB, MISMATCH, OTHER
 
@@ -47,7 +48,7 @@ def test_a_healthy_turn_confirms_the_device_and_raises_nothing(machine):
     assert not checks.driver_fallback(cell, sample)
     assert not checks.disturbance(sample)
     assert not checks.device_fault([sample])
-    assert not checks.remarks(cell, [sample])
+    assert not remarks(cell, [sample])
 
 
 @pytest.mark.parametrize(
@@ -82,9 +83,9 @@ def test_a_slow_link_is_flagged_only_under_load(machine, busy, count):
 
     sample = turn(machine, cell, UtilizationRates=busy, CurrPcieLinkGeneration=3, CurrPcieLinkWidth=8)
 
-    remarks = checks.remarks(cell, [sample])
-    assert len(remarks) == count
-    assert all("PCIe 3.0 x8 though it can do PCIe 5.0 x16" in remark for remark in remarks)
+    found = remarks(cell, [sample])
+    assert len(found) == count
+    assert all("PCIe 3.0 x8 though it can do PCIe 5.0 x16" in remark for remark in found)
 
 
 @pytest.mark.parametrize(("percent", "disturbed"), [(3, False), (40, True)])
@@ -141,7 +142,7 @@ def test_throttling_that_ends_before_the_turn_does_is_seen_and_then_forgotten(ma
         monitor.begin()
         second = Sample(reading=monitor.end())
 
-    assert checks.remarks(cell, [first, second]) == [
+    assert remarks(cell, [first, second]) == [
         "A device was slowed by heat in 1 of 2 turns.",
         "A device was slowed by its power limit in 1 of 2 turns.",
     ]
@@ -181,7 +182,7 @@ def test_an_amd_card_s_readings(machine):
     assert (quiet.reading.backend_memory_bytes, checks.disturbance(quiet)) == (7000 * MIB, None)
     assert checks.driver_fallback(cell, troubled)
     assert checks.disturbance(troubled)
-    assert "PCIe 1.0 x1" in checks.remarks(cell, [troubled])[0]
+    assert "PCIe 1.0 x1" in remarks(cell, [troubled])[0]
 
 
 def test_on_a_cpu_the_reading_is_the_resident_set_and_never_a_disturbance(machine):
