@@ -1,1 +1,0 @@
-from tests.support.readers import CLIENTS, go  # noqa: F401  # TEMPORARY
