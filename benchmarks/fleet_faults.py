@@ -21,7 +21,8 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 from ctxcert.v1.admin_service_pb2 import RecertifyRequest
 from tests.support.command import wait_until
-from tests.support.fleet_processes import Fleet, Relay
+from tests.support.fleet_processes import Fleet
+from tests.support.network import Relay
 from tests.support.scripted import Scripted
 
 

@@ -5,7 +5,7 @@ import subprocess
 
 import grpc
 
-from ctxcert.rpc.network import SERVER_NAME
+from ctxcert.rpc.constants import SERVER_NAME
 from ctxcert.v1 import admin_service_pb2 as admin_pb
 from ctxcert.v1 import answer_pb2 as pb
 from ctxcert.v1.certificate_service_pb2 import WatchRequest

@@ -18,7 +18,8 @@ from ctxcert import Client
 from tests.released.outage import stop_aggregator_during_a_run
 from tests.released.recordings import declared_route
 from tests.support.command import DECLARED, WITH_QUALITY, ctxcert, wait_until, write_policy
-from tests.support.fleet_processes import Fleet, free_ports
+from tests.support.fleet_processes import Fleet
+from tests.support.network import free_ports
 from tests.support.postgres import Postgres
 from tests.support.scripted import Scripted
 

@@ -15,7 +15,8 @@ import psycopg
 
 from ctxcert.v1.agent_service_pb2 import AgentMessage
 from tests.support.command import DECLARED, environment
-from tests.support.fleet_processes import Fleet, Service, free_ports
+from tests.support.fleet_processes import Fleet, Service
+from tests.support.network import free_ports
 
 HERE = Path(__file__).parent
 RELEASES = HERE.parent / "recordings" / "releases"

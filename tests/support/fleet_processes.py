@@ -19,7 +19,7 @@ from ctxcert.v1.run_pb2 import RunEnd
 from ctxcert_aggregator.policy.file import load_policy
 from tests.support import warm
 from tests.support.command import command_line, ctxcert, environment, is_running, wait_until, write_policy
-from tests.support.network import Relay, free_port, free_ports  # noqa: F401  # TEMPORARY: Relay
+from tests.support.network import free_port, free_ports
 
 
 def rows(location, statement, *values):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ctxcert.facts import value_of
 from ctxcert.v1.fact_pb2 import FactSource
-from ctxcert_agent.hardware.host import Host
+from ctxcert_agent.hardware.host import HostView
 from ctxcert_agent.hardware.inventory import describe_for, describe_host
 
 MIB = 2**20
@@ -43,7 +43,7 @@ class Machine:
 
     @property
     def host(self):
-        return Host(self.root, self.system, "6.8.0", lambda *command: self.tools.get(" ".join(command)))
+        return HostView(self.root, self.system, "6.8.0", lambda *command: self.tools.get(" ".join(command)))
 
     def write(self, folder, files=(), /, **more):
         for name, text in dict(files, **more).items():

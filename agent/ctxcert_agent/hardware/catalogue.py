@@ -25,7 +25,7 @@ _FILLER_WORDS = re.compile(r"nvidia|geforce|tesla|amd|radeon|instinct|intel|grap
 _PciId = Annotated[str, Field(pattern=r"^[0-9a-f]{4}:[0-9a-f]{4}(:[0-9a-f]{2})?$")]
 
 
-class Entry(Section):
+class CatalogueEntry(Section):
     """One variant of a product, as a catalogue file gives it."""
 
     name: Annotated[str, Field(pattern=r"\w")]
@@ -40,15 +40,15 @@ class Entry(Section):
 
 
 class _File(Section):
-    devices: list[Entry]
+    devices: list[CatalogueEntry]
 
 
 @dataclass(frozen=True)
 class Catalogue:
-    built_in: Sequence[Entry]
-    operator: Sequence[Entry] = ()
+    built_in: Sequence[CatalogueEntry]
+    operator: Sequence[CatalogueEntry] = ()
 
-    def variants(self, facts: Facts) -> list[Entry]:
+    def variants(self, facts: Facts) -> list[CatalogueEntry]:
         """Return every entry for this product, of whatever size."""
         return [entry for entry in [*self.operator, *self.built_in] if _is_product(entry, facts)]
 
@@ -98,7 +98,7 @@ class Catalogue:
 
 
 @functools.cache
-def _built_in() -> list[Entry]:
+def _built_in() -> list[CatalogueEntry]:
     return load_toml(Path(__file__).with_name("catalogue.toml"), _File).devices
 
 
@@ -116,17 +116,17 @@ def _words(name: str) -> list[str]:
     return [word for word in words if not _FILLER_WORDS.fullmatch(word)]
 
 
-def _names_by_words(entries: Sequence[Entry]) -> dict[str, str]:
+def _names_by_words(entries: Sequence[CatalogueEntry]) -> dict[str, str]:
     return {" ".join(_words(entry.name)): entry.name for entry in entries}
 
 
-def _nearest_name(entries: Sequence[Entry], name: str) -> str:
+def _nearest_name(entries: Sequence[CatalogueEntry], name: str) -> str:
     names = _names_by_words(entries)
     [nearest] = difflib.get_close_matches(" ".join(_words(name)), names, n=1, cutoff=0)
     return names[nearest]
 
 
-def _called(entries: Sequence[Entry], name: str) -> list[Entry]:
+def _called(entries: Sequence[CatalogueEntry], name: str) -> list[CatalogueEntry]:
     """Return the entries with this whole name, or else this ending (`4090`), or else these words (`H100`)."""
     wanted = _words(name)
     if not wanted:
@@ -138,7 +138,7 @@ def _called(entries: Sequence[Entry], name: str) -> list[Entry]:
     return [entry for entry in entries if set(wanted) <= set(_words(entry.name))]
 
 
-def _sizes_gb(entries: Sequence[Entry]) -> list[float]:
+def _sizes_gb(entries: Sequence[CatalogueEntry]) -> list[float]:
     return sorted({size for entry in entries for size in entry.memory_gb})
 
 
@@ -156,7 +156,7 @@ def _choose_size_gb(product: str, asked_gb: float | None, sizes_gb: list[float])
     raise ConfigError(f"give one of the memory sizes of {product}{choices}, as in {example!r}")
 
 
-def _is_product(entry: Entry, facts: Facts) -> bool:
+def _is_product(entry: CatalogueEntry, facts: Facts) -> bool:
     name = text_of(facts, "accelerator_model")
     if name is not None and _words(name) == _words(entry.name):
         return True
@@ -166,7 +166,7 @@ def _is_product(entry: Entry, facts: Facts) -> bool:
     return pci_id.startswith(tuple(entry.pci_ids))
 
 
-def _matches(entries: Sequence[Entry], facts: Facts) -> list[Entry]:
+def _matches(entries: Sequence[CatalogueEntry], facts: Facts) -> list[CatalogueEntry]:
     """Return the entries for this product that agree with its memory size, cores and memory clock."""
     matches = [entry for entry in entries if _is_product(entry, facts) and _has_size_and_cores(entry, facts)]
     # Some products come with two kinds of memory of one size, and only the clock tells them apart.
@@ -174,7 +174,7 @@ def _matches(entries: Sequence[Entry], facts: Facts) -> list[Entry]:
     return by_clock or matches
 
 
-def _has_size_and_cores(entry: Entry, facts: Facts) -> bool:
+def _has_size_and_cores(entry: CatalogueEntry, facts: Facts) -> bool:
     cores = number_of(facts, "gpu_cores")
     if cores and entry.gpu_cores and cores != entry.gpu_cores:
         return False
@@ -184,7 +184,7 @@ def _has_size_and_cores(entry: Entry, facts: Facts) -> bool:
     return any(_LEAST_SIZE_SHARE <= size_gib / nominal <= _MOST_SIZE_SHARE for nominal in entry.memory_gb)
 
 
-def _has_memory_clock(entry: Entry, facts: Facts) -> bool:
+def _has_memory_clock(entry: CatalogueEntry, facts: Facts) -> bool:
     clock_mhz = number_of(facts, "memory_clock_mhz")
     if not clock_mhz or not entry.memory_bus_bits or not entry.memory_bandwidth_gb_s:
         return False
@@ -192,7 +192,7 @@ def _has_memory_clock(entry: Entry, facts: Facts) -> bool:
     return abs(gb_s / entry.memory_bandwidth_gb_s - 1) < 0.02
 
 
-def _agreed_figures(entries: Sequence[Entry]) -> dict[str, str | float | None]:
+def _agreed_figures(entries: Sequence[CatalogueEntry]) -> dict[str, str | float | None]:
     """Return the name and the figures on which all the entries agree."""
     values = {}
     for figure in _FIGURES:

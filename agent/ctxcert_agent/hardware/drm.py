@@ -79,7 +79,7 @@ def _amd_link_facts(function: pci.Function) -> Facts:
     levels = pci.parse_amd_levels(read(function.path / "pp_dpm_pcie") or "")
     if slot_facing == function.path and levels:  # the GPU's own function shows the link inside the card, always x16
         generation, width = max(levels)
-        link = pci.Link(generation, width)
+        link = pci.PcieLink(generation, width)
     in_hive = read_int(function.path / "xgmi_hive_info/xgmi_hive_id")
     fabrics = ["Infinity Fabric"] if in_hive else []
     return pci.link_facts(slot_facing, link, fabrics)
@@ -105,7 +105,7 @@ def _with_intel_facts(host: HostView, function: pci.Function, facts: Facts, cata
     return facts | pci.link_facts(slot_facing, link, [])
 
 
-def parse_xpu_smi(text: str) -> tuple[int | None, pci.Link]:
+def parse_xpu_smi(text: str) -> tuple[int | None, pci.PcieLink]:
     """Return the memory size in bytes, and the link. The bus width is not used: it says 384 for the 192-bit B580."""
 
     def figure(label: str) -> int | None:
@@ -116,4 +116,4 @@ def parse_xpu_smi(text: str) -> tuple[int | None, pci.Link]:
 
     size_mib = figure("Memory Physical Size")
     size_bytes = size_mib * 2**20 if size_mib else None
-    return size_bytes, pci.Link(generation=figure("PCIe Generation"), width=figure("PCIe Max Link Width"))
+    return size_bytes, pci.PcieLink(generation=figure("PCIe Generation"), width=figure("PCIe Max PcieLink Width"))

@@ -45,9 +45,6 @@ class HostView:
     run: Callable[..., str | None] = run_tool
 
 
-Host = HostView  # TEMPORARY
-
-
 @functools.cache
 def run_once(host: HostView, *command: str) -> str | None:
     """Return a tool's output, running it only the first time. For slow tools whose answer holds until a reboot."""

@@ -115,7 +115,9 @@ def _describe_gpu(host: HostView, unit: Unit, catalogue: Catalogue) -> Facts:
         return facts  # perhaps an integrated part that the catalogue lacks, so its figures cannot be used
     if clock_mhz and bits:  # two transfers a clock, for every kind of GDDR and HBM as NVML counts it
         facts |= known(FACT_SOURCE_DERIVED, memory_bandwidth_gb_s=round(clock_mhz * bits * 2 / 8000, 1))
-    link = pci.Link(generation=ask("DeviceGetMaxPcieLinkGeneration", gpu), width=ask("DeviceGetMaxPcieLinkWidth", gpu))
+    link = pci.PcieLink(
+        generation=ask("DeviceGetMaxPcieLinkGeneration", gpu), width=ask("DeviceGetMaxPcieLinkWidth", gpu)
+    )
     path = pci.device_path(host, unit.address) if unit.address else None
     facts |= pci.link_facts(path, link, _fabrics(gpu))
     if "pcie_generation" in facts:  # the fact is the card's own limit; the figure above is for card and host together

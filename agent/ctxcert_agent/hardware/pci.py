@@ -21,7 +21,7 @@ _GENERATIONS = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}
 _TUNNEL_BRIDGES = re.compile(r"8086:(157[68]|15(c0|d3|da|e7|ea|ef)|0b26|1136|578[06])|1b21:246[13]")
 
 
-class Link(NamedTuple):
+class PcieLink(NamedTuple):
     generation: int | None = None
     width: int | None = None
 
@@ -98,13 +98,13 @@ def parse_amd_levels(text: str, *, active: bool = False) -> list[tuple[int, int]
     return levels
 
 
-def read_max_link(path: Path) -> Link:
+def read_max_link(path: Path) -> PcieLink:
     """Return the fastest link that a function can have."""
     generation = parse_generation(read(path / "max_link_speed"))
     width = read_int(path / "max_link_width")
     if not width or width > 32:  # 0 and 255 both mean that there is no real link
-        return Link(generation)
-    return Link(generation, width)
+        return PcieLink(generation)
+    return PcieLink(generation, width)
 
 
 def slot_facing_path(function: Function) -> Path | None:
@@ -127,12 +127,12 @@ def is_external(path: Path) -> bool:
     return any(_TUNNEL_BRIDGES.match(_function(bridge).pci_id) for bridge in bridges)
 
 
-def link_facts(path: Path | None, card: Link, fabrics: list[str]) -> Facts:
+def link_facts(path: Path | None, card: PcieLink, fabrics: list[str]) -> Facts:
     """Return what card and slot can do together. The current link is no fact, because it slows down when idle."""
     if path and is_external(path):  # a tunnel's ports report a nominal speed, whatever they carry
         return known(FACT_SOURCE_DERIVED, interconnect="Thunderbolt/USB4 eGPU")
     bridges = _bridges(path) if path else []
-    slot = read_max_link(bridges[0]) if bridges else Link()
+    slot = read_max_link(bridges[0]) if bridges else PcieLink()
     parts = []
     if card.generation and card.width:
         generation = min(card.generation, slot.generation or card.generation)

@@ -10,7 +10,7 @@ from types import ModuleType
 
 
 @dataclass(frozen=True)
-class Reader:
+class DeviceReader:
     """Where one family of accelerators is read, and which devices belong to it."""
 
     # A module with `survey(host, on_bus, backend, catalogue) -> Survey`, which lists the devices and their facts.
@@ -30,15 +30,15 @@ class Reader:
 DRM_DRIVERS = ("amdgpu", "xe", "i915")
 
 READERS = [
-    Reader(
+    DeviceReader(
         survey_module="nvidia",
         watch_module="nvidia_watch",
         drivers=("nvidia",),
         pci_vendor="10de",
         device_nodes=("nvidia", "nvgpu", "nvhost", "nvmap"),
     ),
-    Reader(survey_module="drm", watch_module="drm_watch", drivers=DRM_DRIVERS, device_nodes=("kfd", "dri/")),
-    Reader(survey_module="apple", watch_module=None, drivers=("metal",), for_macos=True),
+    DeviceReader(survey_module="drm", watch_module="drm_watch", drivers=DRM_DRIVERS, device_nodes=("kfd", "dri/")),
+    DeviceReader(survey_module="apple", watch_module=None, drivers=("metal",), for_macos=True),
 ]
 
 

@@ -16,7 +16,7 @@ from ctxcert.facts import text_of
 from ctxcert.v1.hardware_pb2 import Device, DeviceReading, DeviceState
 from ctxcert_agent.hardware import processes
 from ctxcert_agent.hardware.host import HostView
-from ctxcert_agent.hardware.readers import READERS, Reader, load_module
+from ctxcert_agent.hardware.readers import READERS, DeviceReader, load_module
 from ctxcert_agent.hardware.watch import DeviceWatch, OpenWatches
 
 # A failed reading must not fail a turn: whatever a driver or its binding raises leaves that reading absent.
@@ -90,7 +90,7 @@ class Monitor:
                 self._read_accelerators(reading)
         return reading
 
-    def _open_watches(self, reader: Reader) -> None:
+    def _open_watches(self, reader: DeviceReader) -> None:
         devices = {}
         for device in self._accelerators:
             if text_of(device.facts, "driver") in reader.drivers:

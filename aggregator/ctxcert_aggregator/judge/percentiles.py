@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ctxcert.v1.record_pb2 import Percentiles
-from ctxcert_aggregator.judge.scoring import Figure, ScoredTurn
+from ctxcert_aggregator.judge.scoring import ScoredTurn, TimeFigure
 
 
 def percentiles(values: Sequence[float], lower_bounds: int = 0) -> Percentiles:
@@ -19,7 +19,7 @@ def percentiles(values: Sequence[float], lower_bounds: int = 0) -> Percentiles:
     return Percentiles(p50=at(50), p90=at(90), p95=at(95), count=len(ordered), lower_bounds=lower_bounds)
 
 
-def percentiles_of(turns: Sequence[ScoredTurn], figure: Figure) -> Percentiles:
+def percentiles_of(turns: Sequence[ScoredTurn], figure: TimeFigure) -> Percentiles:
     """Return a figure's percentiles over the hits and misses. Excluded turns would flatter it."""
     values = []
     lower_bounds = 0

@@ -15,7 +15,7 @@ _PREFILLED_SHARE = 0.8  # of the new text; its first tokens may match the last t
 _LEAST_TOKENS_TO_TIME = 8
 
 
-class Figure(enum.StrEnum):
+class TimeFigure(enum.StrEnum):
     """A time that has a budget. Its value is the name of its gate."""
 
     FIRST_OUTPUT = "first_output"
@@ -51,8 +51,8 @@ _CUT_OFF = Exclusion(Flaw.CUT_OFF, "a tighter budget had cut the slow turns off"
 @dataclass(frozen=True)
 class ScoredTurn:
     sample: Sample
-    figures: dict[Figure, float | None]  # for a cancelled turn, lower bounds
-    missed: tuple[Figure, ...]
+    figures: dict[TimeFigure, float | None]  # for a cancelled turn, lower bounds
+    missed: tuple[TimeFigure, ...]
     excluded_because: Exclusion | None  # a miss counts all the same, since a flaw only ever makes a turn quicker
 
     @property
@@ -63,22 +63,22 @@ class ScoredTurn:
         """Return whether the turn missed no budget, and was excluded for this flaw."""
         return not self.missed and self.excluded_because is not None and self.excluded_because.flaw == flaw
 
-    def is_lower_bound(self, figure: Figure) -> bool:
+    def is_lower_bound(self, figure: TimeFigure) -> bool:
         """Return whether the turn was cancelled before this figure could be read."""
         if self.sample.ending != ENDING_CANCELLED:
             return False
-        if figure == Figure.FIRST_OUTPUT:
+        if figure == TimeFigure.FIRST_OUTPUT:
             return not self.sample.HasField("first_output_ms")
-        return figure == Figure.TURN
+        return figure == TimeFigure.TURN
 
 
-def limits(profile: Profile, kind: Kind) -> dict[Figure, float]:
+def limits(profile: Profile, kind: Kind) -> dict[TimeFigure, float]:
     """Return the budgets that a kind of turn is held to, in milliseconds."""
     budget = TIMED[kind].budget(profile)
     return {
-        Figure.FIRST_OUTPUT: budget.first_output_ms,
-        Figure.DECODE: profile.decode_ms_per_token,
-        Figure.TURN: budget.turn_ms,
+        TimeFigure.FIRST_OUTPUT: budget.first_output_ms,
+        TimeFigure.DECODE: profile.decode_ms_per_token,
+        TimeFigure.TURN: budget.turn_ms,
     }
 
 
@@ -137,7 +137,7 @@ def _why_unusable(sample: Sample) -> Exclusion | None:
     return None
 
 
-def _figures(sample: Sample) -> dict[Figure, float | None]:
+def _figures(sample: Sample) -> dict[TimeFigure, float | None]:
     turn_ms = _without_load(sample, measured(sample, "turn_ms"))
     first_output_ms = _without_load(sample, measured(sample, "first_output_ms"))
     if first_output_ms is None and sample.ending == ENDING_CANCELLED:
@@ -145,7 +145,7 @@ def _figures(sample: Sample) -> dict[Figure, float | None]:
     decode_ms = None
     if sample.completion_tokens >= _LEAST_TOKENS_TO_TIME:
         decode_ms = measured(sample, "decode_ms_per_token")
-    return {Figure.FIRST_OUTPUT: first_output_ms, Figure.DECODE: decode_ms, Figure.TURN: turn_ms}
+    return {TimeFigure.FIRST_OUTPUT: first_output_ms, TimeFigure.DECODE: decode_ms, TimeFigure.TURN: turn_ms}
 
 
 def _without_load(sample: Sample, took_ms: float | None) -> float | None:

@@ -8,7 +8,7 @@ import pytest
 from ctxcert.facts import number_of, text_of
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert_agent.backends.modeld import facts, manifest
-from ctxcert_agent.backends.modeld.client import Client
+from ctxcert_agent.backends.modeld.client import ModeldClient
 from ctxcert_agent.backends.modeld.lease import locate
 from ctxcert_agent.backends.modeld.wire import ModeldDecoder
 from ctxcert_agent.backends.registry import connect, server_root
@@ -39,7 +39,7 @@ async def replay(entries, decoder=ModeldDecoder):
     """Send the recorded requests through the tap to a server that gives the recorded answers."""
     server = Replay(entries)
     async with Tap(Endpoint("127.0.0.1", server.port), decoder) as tap:
-        client = Client(f"http://{tap.address}")
+        client = ModeldClient(f"http://{tap.address}")
         for entry in entries:
             await client.call(entry["method"], entry.get("request") or {})
         replies = tap.take()

@@ -9,7 +9,7 @@ import pytest
 from ctxcert.facts import known
 from ctxcert.v1.fact_pb2 import FACT_SOURCE_DRIVER
 from ctxcert.v1.hardware_pb2 import DeviceState
-from ctxcert_agent.hardware.readers import READERS, Reader, load_module
+from ctxcert_agent.hardware.readers import READERS, DeviceReader, load_module
 from ctxcert_agent.hardware.readings import Monitor
 from ctxcert_agent.hardware.survey import Accelerator, Survey
 from ctxcert_agent.hardware.watch import OpenWatches, TurnReading
@@ -41,7 +41,7 @@ class Watch:
 def with_new_reader(monkeypatch):
     module = SimpleNamespace(survey=survey, open_watches=lambda host, devices, stack: OpenWatches([Watch()]))
     monkeypatch.setitem(sys.modules, "ctxcert_agent.hardware.acme", module)
-    READERS.append(Reader(survey_module="acme", watch_module="acme", drivers=("acme",), device_nodes=("acme",)))
+    READERS.append(DeviceReader(survey_module="acme", watch_module="acme", drivers=("acme",), device_nodes=("acme",)))
     yield
     READERS.pop()
 

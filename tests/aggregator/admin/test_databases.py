@@ -18,7 +18,8 @@ from ctxcert_aggregator.store.db.sqlite import open_database
 from tests.aggregator.admin.stores import write_released_store
 from tests.support.command import ctxcert
 from tests.support.fleet_in_process import Aggregator, cell, samples_for
-from tests.support.fleet_processes import free_ports, rows
+from tests.support.fleet_processes import rows
+from tests.support.network import free_ports
 
 ACT = Act(datetime.now(UTC))
 

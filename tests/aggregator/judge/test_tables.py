@@ -15,7 +15,7 @@ from ctxcert_aggregator.judge import ladder
 from ctxcert_aggregator.judge.counting import Strictness
 from ctxcert_aggregator.judge.evidence import FAIL, PASS, Climb
 from ctxcert_aggregator.judge.gates.table import GATES, Gate
-from ctxcert_aggregator.judge.scoring import Figure, limits
+from ctxcert_aggregator.judge.scoring import TimeFigure, limits
 from ctxcert_aggregator.judge.tier import Finding
 from ctxcert_aggregator.judge.turn_kinds import TIMED, TURN_KINDS
 from ctxcert_aggregator.rules import outcomes
@@ -33,7 +33,7 @@ def test_every_timed_kind_has_its_gates_and_its_rules(kind):
     timing = TIMED[kind]
     gated = [gate.name for gate in GATES if getattr(gate.check, "keywords", {}).get("kind") == kind]
 
-    assert gated == list(Figure)
+    assert gated == list(TimeFigure)
     assert set(timing.rules) == set(Strictness)
     assert TURN_KINDS[kind].reused_share is not None
     assert timing.record_field in (None, *TierResult.DESCRIPTOR.fields_by_name)

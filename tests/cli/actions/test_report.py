@@ -13,7 +13,7 @@ from ctxcert.messages import to_json
 from ctxcert.v1.admin_service_pb2 import RevokeCertificateRequest
 from tests.cli.records import saved
 from tests.support.command import CTXCERT, ctxcert, environment
-from tests.support.fleet_processes import free_ports
+from tests.support.network import free_ports
 from tests.support.simulated_records import record
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from ctxcert_cli.checks.link import check_link
-from tests.support.fleet_processes import free_ports
+from tests.support.network import free_ports
 
 
 @pytest.mark.parametrize("new_database", ["sqlite"], indirect=True)

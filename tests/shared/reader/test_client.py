@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 import ctxcert
 from ctxcert.v1.certificate_service_pb2 import PickResponse
 from ctxcert_cli.main import cli
-from tests.support.reader_fixtures import CLIENTS, go
+from tests.support.readers import CLIENTS, go
 from tests.support.signed_records import answer, record
 from tests.support.tools import need
 

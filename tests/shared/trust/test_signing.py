@@ -8,7 +8,7 @@ from google.protobuf.json_format import ParseDict
 
 from ctxcert.trust import signing
 from ctxcert.v1.envelope_pb2 import Envelope
-from tests.support.reader_fixtures import CLIENTS
+from tests.support.readers import CLIENTS
 
 
 def test_the_specifications_vector():

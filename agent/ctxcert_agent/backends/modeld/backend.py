@@ -36,10 +36,12 @@ class Modeld(Backend):
     how_to_widen = f"free some memory, raise modeld's memory limit or unset its {_WINDOW_VARIABLE}"
 
     def __init__(self, target: Target) -> None:
-        from ctxcert_agent.backends.modeld.client import Client  # here, so that other backends do not load grpclib
+        from ctxcert_agent.backends.modeld.client import (
+            ModeldClient,  # here, so that other backends do not load grpclib
+        )
 
         super().__init__(target)
-        self._client = Client(target.url)
+        self._client = ModeldClient(target.url)
         self._handle: str | None = None
         self._window = _AUTOMATIC_WINDOW  # of the session
         self._asked_window = _AUTOMATIC_WINDOW  # that contenox is given, before it keeps its reserve back

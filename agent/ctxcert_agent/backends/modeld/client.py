@@ -32,7 +32,7 @@ class _JsonCodec(CodecBase):
         return parse(data)
 
 
-class Client:
+class ModeldClient:
     """One connection. modeld frees a session's handle when the connection that opened it closes."""
 
     def __init__(self, url: str) -> None:

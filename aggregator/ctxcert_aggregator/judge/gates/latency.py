@@ -11,19 +11,19 @@ from ctxcert.v1.run_pb2 import Step
 from ctxcert.v1.sample_pb2 import TurnKind
 from ctxcert_aggregator.judge.evidence import FAIL, INCONCLUSIVE, PASS
 from ctxcert_aggregator.judge.percentiles import percentiles_of
-from ctxcert_aggregator.judge.scoring import Figure, Flaw, ScoredTurn, count_hits, count_misses, limits
+from ctxcert_aggregator.judge.scoring import Flaw, ScoredTurn, TimeFigure, count_hits, count_misses, limits
 from ctxcert_aggregator.judge.tier import Finding, Need, Tier
 from ctxcert_aggregator.judge.turn_kinds import TIMED, TURN_KINDS, Kind
 
 _NAMES = {
-    Figure.FIRST_OUTPUT: "first output",
-    Figure.DECODE: "time per token",
-    Figure.TURN: "turn time",
+    TimeFigure.FIRST_OUTPUT: "first output",
+    TimeFigure.DECODE: "time per token",
+    TimeFigure.TURN: "turn time",
 }
 _ADVICE = {
-    Figure.FIRST_OUTPUT: "try a smaller model, a larger prefill batch or a looser profile",
-    Figure.DECODE: "try a smaller model or quantization, or a looser profile",
-    Figure.TURN: "try fewer output tokens, a smaller model or a looser profile",
+    TimeFigure.FIRST_OUTPUT: "try a smaller model, a larger prefill batch or a looser profile",
+    TimeFigure.DECODE: "try a smaller model or quantization, or a looser profile",
+    TimeFigure.TURN: "try fewer output tokens, a smaller model or a looser profile",
 }
 
 
@@ -33,7 +33,7 @@ class _Count(NamedTuple):
     progress: int  # rises with every one that counts
 
 
-def check(tier: Tier, kind: Kind, figure: Figure) -> Finding | None:
+def check(tier: Tier, kind: Kind, figure: TimeFigure) -> Finding | None:
     """Judge one figure of one kind of turn. Only a figure that was missed fails, and only `turn` asks for more."""
     if not TURN_KINDS[kind].is_assigned(tier.profile):
         return None
@@ -42,7 +42,7 @@ def check(tier: Tier, kind: Kind, figure: Figure) -> Finding | None:
     name = label(TurnKind, kind)
     counted = count_hits(turns) + count_misses(turns)
     if count.verdict == INCONCLUSIVE:
-        if figure != Figure.TURN:
+        if figure != TimeFigure.TURN:
             return None
         need = Need(Step(kind=kind, count=count.lacking, evidence_before=count.progress))
         return Finding(INCONCLUSIVE, f"Too few {name} turns to judge ({counted}).", need, _commonest_exclusion(turns))
@@ -110,7 +110,7 @@ def _commonest_exclusion(turns: Sequence[ScoredTurn]) -> str:
     return f"{times} did not count: {words}."
 
 
-def _slowest(late: Sequence[ScoredTurn], figure: Figure) -> str:
+def _slowest(late: Sequence[ScoredTurn], figure: TimeFigure) -> str:
     worst = max(late, key=lambda turn: turn.figures[figure] or 0)
     took = format_ms(worst.figures[figure] or 0)
     return f"over {took}" if worst.is_lower_bound(figure) else f"up to {took}"

@@ -6,7 +6,7 @@ from functools import partial
 
 from ctxcert_aggregator.judge.evidence import Climb
 from ctxcert_aggregator.judge.gates import clamp, decode_bound, fallback, fit, latency, quality, stability, warm_state
-from ctxcert_aggregator.judge.scoring import Figure
+from ctxcert_aggregator.judge.scoring import TimeFigure
 from ctxcert_aggregator.judge.tier import Finding, Tier
 from ctxcert_aggregator.judge.turn_kinds import COLD, HISTORY, TIMED, WARM, Kind
 
@@ -32,7 +32,7 @@ def _latency_gates(kind: Kind) -> list[Gate]:
             retried=False,
             disproves_other_profiles=False,
         )
-        for figure in Figure
+        for figure in TimeFigure
     ]
 
 

@@ -11,7 +11,7 @@ from ctxcert_aggregator.judge.evidence import CLIMBS, FAIL, INCONCLUSIVE, NOT_RU
 from ctxcert_aggregator.judge.ladder import Check, Ladder, Rung
 from ctxcert_aggregator.judge.percentiles import percentiles_of
 from ctxcert_aggregator.judge.probes import BANDS, PROBE_KINDS, Baseline, score_probes
-from ctxcert_aggregator.judge.scoring import Figure, count_hits, count_misses
+from ctxcert_aggregator.judge.scoring import TimeFigure, count_hits, count_misses
 from ctxcert_aggregator.judge.turn_kinds import CONFIRMED_BY, TIMED, Kind
 from ctxcert_aggregator.judge.turns import disturbance
 
@@ -112,9 +112,9 @@ def _latency(rung: Rung, kind: Kind) -> Latency:
     turns = rung.tier.scored(kind)
     latency = Latency(
         verdict=rung.verdict(climb),
-        first_output_ms=percentiles_of(turns, Figure.FIRST_OUTPUT),
-        decode_ms_per_token=percentiles_of(turns, Figure.DECODE),
-        turn_ms=percentiles_of(turns, Figure.TURN),
+        first_output_ms=percentiles_of(turns, TimeFigure.FIRST_OUTPUT),
+        decode_ms_per_token=percentiles_of(turns, TimeFigure.DECODE),
+        turn_ms=percentiles_of(turns, TimeFigure.TURN),
         hits=count_hits(turns),
         misses=count_misses(turns),
     )
