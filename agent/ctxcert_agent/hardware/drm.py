@@ -116,4 +116,4 @@ def parse_xpu_smi(text: str) -> tuple[int | None, pci.PcieLink]:
 
     size_mib = figure("Memory Physical Size")
     size_bytes = size_mib * 2**20 if size_mib else None
-    return size_bytes, pci.PcieLink(generation=figure("PCIe Generation"), width=figure("PCIe Max PcieLink Width"))
+    return size_bytes, pci.PcieLink(generation=figure("PCIe Generation"), width=figure("PCIe Max Link Width"))

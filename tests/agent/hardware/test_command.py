@@ -12,7 +12,7 @@ from tests.support.machine import MISMATCH
 
 def test_json_in_a_fresh_process_that_finds_the_library_by_itself(machine, stub_library):
     machine.nvidia(r.H100)
-    command = [sys.executable, "-c", "from ctxcert_cli.main import cli; hardware()", "--json"]
+    command = [sys.executable, "-c", "from ctxcert_cli.commands.hardware import hardware; hardware()", "--json"]
 
     output = subprocess.check_output(command, env=os.environ | {"LD_LIBRARY_PATH": str(stub_library.parent)})
 
