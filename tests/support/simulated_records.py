@@ -5,6 +5,7 @@ import random
 from datetime import UTC, datetime, timedelta
 
 from ctxcert import facts
+from ctxcert.answers.lifecycle import LIFETIME
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.certificate_pb2 import STATUS_VALID
 from ctxcert.v1.fact_pb2 import FACT_SOURCE_BACKEND
@@ -13,7 +14,7 @@ from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.judge.evidence import Evidence, PastRun
 from ctxcert_aggregator.judge.ladder import climb_ladder
 from ctxcert_aggregator.judge.plan import next_run
-from ctxcert_aggregator.judge.record.issue import LIFETIME, issue_record
+from ctxcert_aggregator.judge.record.issue import issue_record
 from ctxcert_aggregator.report.view import RecordView
 from tests.support import simulator
 

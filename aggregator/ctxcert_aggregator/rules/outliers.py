@@ -8,6 +8,9 @@ from ctxcert.text.units import format_ms, format_tokens
 from ctxcert.v1.certificate_pb2 import Flag
 from ctxcert.v1.record_pb2 import Record
 
+SLOWER_THAN_PEERS = "slower_than_peers"
+SLOWER_THAN_BEFORE = "slower_than_before"
+
 # Median times in ms, by tier and by the figure's name.
 Speeds = dict[tuple[int, str], float]
 
@@ -39,9 +42,9 @@ def flags(model: str, own: Speeds, peers: Sequence[Speeds], last: Speeds) -> lis
     """Return the flags of a record that is slower than its peers' records, or than the last one of its model."""
     found = []
     if sentence := _slower(own, peers):
-        found.append(Flag(code="slower_than_peers", sentence=f"{model}: {sentence} on other nodes with the same cell."))
+        found.append(Flag(code=SLOWER_THAN_PEERS, sentence=f"{model}: {sentence} on other nodes with the same cell."))
     if sentence := _slower(own, [last]):
-        found.append(Flag(code="slower_than_before", sentence=f"{model}: {sentence} in its last run."))
+        found.append(Flag(code=SLOWER_THAN_BEFORE, sentence=f"{model}: {sentence} in its last run."))
     return found
 
 

@@ -6,13 +6,12 @@ from datetime import UTC, datetime
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from ctxcert.answers.lifecycle import claim_of
+from ctxcert.answers.lifecycle import LIFETIME, claim_of
 from ctxcert.text.units import format_tokens
 from ctxcert.trust import signing
 from ctxcert.v1.certificate_pb2 import STATUS_REVOKED, STATUS_SUPERSEDED, STATUS_VALID, Status
 from ctxcert.v1.envelope_pb2 import Envelope
 from ctxcert.v1.record_pb2 import Record
-from ctxcert_aggregator.judge.record.issue import LIFETIME
 from ctxcert_aggregator.rules.staleness import Reason, model_name
 from ctxcert_aggregator.store import counters, jobs, nodes, series
 from ctxcert_aggregator.store.audit import Act, note

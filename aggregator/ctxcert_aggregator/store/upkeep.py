@@ -5,8 +5,8 @@ import sqlite3
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from ctxcert.answers.lifecycle import LIFETIME
 from ctxcert.v1.certificate_pb2 import STATUS_STALE
-from ctxcert_aggregator.judge.record.issue import LIFETIME
 from ctxcert_aggregator.rules.staleness import Reason
 from ctxcert_aggregator.store import counters, jobs, nodes, records, runs, samples, series, tokens
 from ctxcert_aggregator.store.audit import Act, note

@@ -7,11 +7,12 @@ from datetime import datetime
 from ctxcert.v1.admin_service_pb2 import NODE_STATE_PAUSED, Job, Node
 from ctxcert.v1.certificate_pb2 import Flag
 from ctxcert_aggregator.report.view import CERTIFIED, NOTHING, PROVISIONAL
+from ctxcert_aggregator.rules.outliers import SLOWER_THAN_BEFORE, SLOWER_THAN_PEERS
 
 UNMEASURED = "unmeasured"
 STANDINGS = (CERTIFIED, PROVISIONAL, NOTHING, "stale", "expired", "revoked", UNMEASURED)
 # These flags are about one record, and are shown with its entry. Any other flag is shown with the node.
-OUTLIER_FLAGS = ("slower_than_peers", "slower_than_before")
+OUTLIER_FLAGS = (SLOWER_THAN_PEERS, SLOWER_THAN_BEFORE)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def check_devices(settings: Settings | None) -> list[CheckResult]:
     except ExpectedError as error:
         return [problem("devices", str(error), "Correct the file that `catalogue` names.")]
     names = [text_of(device.facts, "accelerator_model") or "unknown" for device in host.devices]
-    fix = "Mend the driver, or put the agent's user in the groups video and render; `ctxcert hardware` shows more."
+    fix = "Fix the driver, or put the agent's user in the groups video and render; `ctxcert hardware` shows more."
     problems = [problem("devices", note, fix) for note in host.notes]
     return [ok("devices", ", ".join(names)), *problems]
 
@@ -56,7 +56,7 @@ async def _check_contenox(program: Path, config: Path) -> CheckResult:
 
 def _check_backend(report: BackendReport, config: Path) -> Iterator[CheckResult]:
     for error in report.problems:
-        fix = "Start the backend, or correct its `url`" if error.kind in OUTAGES else "Mend that, or `exclude` it"
+        fix = "Start the backend, or correct its `url`" if error.kind in OUTAGES else "Fix that, or `exclude` it"
         yield problem("backend", f"{report.name}: {error.message}", f"{fix} in {config}.")
     for cell in report.cells:
         yield from _check_cell(cell, report.name)

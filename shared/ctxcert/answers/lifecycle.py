@@ -6,7 +6,7 @@ trust no server.
 
 from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Generic, Protocol, TypeVar
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -17,6 +17,8 @@ from ctxcert.v1.certificate_pb2 import STATUS_EXPIRED, STATUS_UNSPECIFIED, STATU
 from ctxcert.v1.fact_pb2 import Fact
 
 Past = TypeVar("Past")
+
+LIFETIME = timedelta(days=30)  # counted from the oldest sample
 
 
 class Claims(Protocol):
@@ -91,6 +93,8 @@ def find_predecessors(
 
     `cells` has the key of each cell that a node has now, by id, and `measured` has the ids of those with a record.
     `past` has the records of the cells that are gone, oldest first and each with its key. All are of one profile.
+    Answers to readers use `model_key`. The dashboard uses the model's name, since it keeps one row through any change.
+
     No record speaks for two cells, and an older one for none: the last may have lowered its claim, or been revoked.
     """
     last = dict(past)

@@ -1,8 +1,9 @@
 """Issuing a record."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 from ctxcert import __version__
+from ctxcert.answers.lifecycle import LIFETIME
 from ctxcert.v1.policy_pb2 import LEVEL_FULL
 from ctxcert.v1.record_pb2 import Percentiles, Provenance, Record
 from ctxcert_aggregator.judge.attempts import interruption
@@ -18,7 +19,6 @@ from ctxcert_aggregator.judge.tier import Tier
 
 # Raise this whenever the same evidence could get another verdict.
 JUDGE_VERSION = 1
-LIFETIME = timedelta(days=30)
 
 
 def issue_record(evidence: Evidence, node: str, now: datetime) -> Record:
