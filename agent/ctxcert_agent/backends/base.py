@@ -70,6 +70,17 @@ class WindowVariable:
     warning: str | None = None
 
 
+@dataclass
+class ReasoningSigns:
+    """What one run has learned about whether the chat template opens the model's reasoning."""
+
+    template_was_read: bool = False
+    template_opens: bool | None = None  # None when the backend cannot say
+    separated_by_server: bool = False  # a turn's reasoning came apart from its text
+    shown_by_turn: bool = False  # a turn's text closed reasoning that it had not opened
+    shown_by_trial: bool | None = None  # the same for a turn that was sent to find out; None before that turn
+
+
 class Backend(ABC):
     """A connection to one program that serves models. Each default claims as little as possible about it."""
 
@@ -88,6 +99,7 @@ class Backend(ABC):
         self.target = target
         self.model = target.model or ""
         self.load_ms = target.load_ms  # of the latest load that happened outside a measured turn
+        self.reasoning_signs = ReasoningSigns()
 
     @classmethod
     def usual_url(cls) -> str | None:
@@ -175,6 +187,10 @@ class Backend(ABC):
         if reply.failure:
             raise reply.failure
         return reply.figures.prompt_tokens or None
+
+    async def template_opens_reasoning(self) -> bool | None:
+        """Return whether the chat template ends a prompt with <think>, or None if the backend cannot say."""
+        return None
 
     async def begin(self, tier_tokens: int) -> int | None:
         """Prepare for a run, and return the window that it will have, if known."""

@@ -14,7 +14,7 @@ from ctxcert_agent.backends.settings import mentions_host_memory, options_of, se
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.processes.local import LocalProcess
 from ctxcert_agent.wire.loose_json import dig, list_at, number_at, text_at
-from ctxcert_agent.wire.reply import Message
+from ctxcert_agent.wire.reply import Message, ends_in_open_thought
 
 _VARIABLE_PREFIXES = ("LLAMA_ARG_", "GGML_")
 _SPLITS_TENSORS = re.compile(r"[= ](row|tensor)\b")  # the values of --split-mode that read devices side by side
@@ -83,6 +83,11 @@ class LlamaServer(OpenAI):
         if prompt is None or not isinstance(tokens, list):
             raise Failure(pb.ERROR_KIND_PROTOCOL, f"{self.target.url} did not tokenize a prompt")
         return len(tokens)
+
+    async def template_opens_reasoning(self) -> bool | None:
+        templated = await self.ask_if_offered("/apply-template", {"messages": [Message(role="user", content="?")]})
+        prompt = text_at(templated, "prompt")
+        return ends_in_open_thought(prompt) if prompt else None
 
     async def is_busy(self) -> bool:
         try:

@@ -20,6 +20,7 @@ from ctxcert_agent.wire.loose_json import dig, list_at, number_at, text_at
 from ctxcert_agent.wire.reply import Message
 
 _BLOB_LINE = re.compile(r"^(?:FROM|ADAPTER) (.*sha256-([0-9a-f]{64}))$", re.MULTILINE)
+_NO_TEMPLATE = "{{ .Prompt }}"  # shown for a model whose prompt is rendered in some other way
 
 
 class OllamaStream(ChatStream):
@@ -129,6 +130,13 @@ class Ollama(HttpBackend):
 
     def route(self, tap_address: str) -> Route:
         return Route("ollama", self.url_through(tap_address))
+
+    async def template_opens_reasoning(self) -> bool | None:
+        """Return False for a template without the tag. Ollama shows only the source, which cannot prove the rest."""
+        template = text_at(await self.ask_if_offered("/api/show", {"model": self.model}), "template")
+        if not template or template.strip() == _NO_TEMPLATE or "<think>" in template:
+            return None
+        return False
 
     async def load(self) -> None:
         if await self.is_loaded():

@@ -15,7 +15,7 @@ from ctxcert_agent.backends.settings import settings_of, whole_number
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.processes.local import LocalProcess
 from ctxcert_agent.wire.loose_json import list_at, number_at, text_at
-from ctxcert_agent.wire.reply import Message
+from ctxcert_agent.wire.reply import Message, ends_in_open_thought
 
 if TYPE_CHECKING:
     from prometheus_client.samples import Sample as MetricSample
@@ -63,6 +63,14 @@ class Vllm(OpenAI):
         if not count:
             raise Failure(pb.ERROR_KIND_PROTOCOL, f"{self.target.url} did not tokenize a prompt")
         return int(count)
+
+    async def template_opens_reasoning(self) -> bool | None:
+        messages = [Message(role="user", content="?")]
+        tokens = list_at(await self.ask_if_offered("/tokenize", {"model": self.model, "messages": messages}), "tokens")
+        if not tokens:
+            return None
+        prompt = text_at(await self.ask_if_offered("/detokenize", {"model": self.model, "tokens": tokens}), "prompt")
+        return ends_in_open_thought(prompt) if prompt else None
 
     async def is_busy(self) -> bool:
         return has_requests(await self._metrics_page())

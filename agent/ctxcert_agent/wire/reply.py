@@ -47,6 +47,17 @@ class Reply:
                 setattr(self.figures, name, int(number) if name.endswith("_tokens") else number)
 
 
+def ends_in_open_thought(prompt: str) -> bool:
+    """Return whether a rendered prompt leaves the model inside its reasoning."""
+    return prompt.rstrip().endswith("<think>")
+
+
+def closes_unopened_thought(outputs: list[Output]) -> bool:
+    """Return whether the text closes reasoning that it did not open, which shows that the template opened it."""
+    before, closing_tag, _ = answer_of(outputs).partition("</think>")
+    return bool(closing_tag) and "<think>" not in before
+
+
 def with_thinking_marked(outputs: list[Output]) -> list[Output]:
     """Return the outputs with reasoning marked as such, where a server left it in the text between <think> tags."""
     text = "".join(output.text for output in outputs)

@@ -23,7 +23,9 @@ class Sender:
 def build_sample(run: Run, prompts: Prompts, turn: Turn, sender: Sender, observation: Observation) -> pb.Sample:
     """Return the sample of one turn, complete but for its run's id and its position in the run."""
     caller_view = observation.caller_view
-    answer = seen_answer(caller_view.outputs, caller_view.started, observation.reply)
+    answer = seen_answer(
+        caller_view.outputs, caller_view.started, observation.reply, unmarked_thought=observation.unmarked_thought
+    )
     stable_tokens = prompts.added_tokens + sender.body_tokens
     sample = pb.Sample(
         # What was sent.
@@ -70,6 +72,8 @@ def _backend_figures(turn: Turn, observation: Observation, stable_tokens: int) -
     if observation.reply is None:
         return pb.Sample()
     figures = wire_figures(observation.reply, stable_tokens, turn.load_ms)
+    if observation.unmarked_thought:
+        figures.ended_while_thinking = True
     if observation.model_was_loaded:
         figures.ClearField("load_ms")  # backends report a load time even for a model that was resident
     return figures

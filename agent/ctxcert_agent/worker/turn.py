@@ -14,7 +14,9 @@ from ctxcert_agent.backends.base import Backend
 from ctxcert_agent.callers.base import Caller
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.hardware.readings import Monitor
+from ctxcert_agent.wire.filler import from_first_content
 from ctxcert_agent.wire.reply import Output, Reply
+from ctxcert_agent.worker.reasoning import is_unmarked_thought
 from ctxcert_agent.workload.prompts import SizedText
 
 _STATUS_LAG_S = 0.25  # for so long a backend may still report our own turn as work in progress
@@ -54,6 +56,7 @@ class Observation:
     model_was_loaded: bool
     failure: Failure | None  # the cause to report, whoever noticed it
     backend_state: pb.Sample  # the window, the placement and any disturbance, just after the turn
+    unmarked_thought: bool  # the output is all reasoning, which the template opened and the model did not close
 
 
 async def take_turn(
@@ -74,8 +77,10 @@ async def take_turn(
     failure = _failure_to_report(turn, caller_view, replies, reply)
 
     backend_state = pb.Sample()
-    if not failure and not caller_view.cancelled:  # after a cancelled turn the backend is still busy with it
+    unmarked_thought = False
+    if reply and not failure and not caller_view.cancelled:  # after a cancelled turn the backend is still busy with it
         backend_state = await _read_backend_state(backend)
+        unmarked_thought = await is_unmarked_thought(reply, turn.kind, backend, cutoff.turn_ms)
     return Observation(
         caller_view=caller_view,
         reply=reply,
@@ -83,12 +88,14 @@ async def take_turn(
         model_was_loaded=model_was_loaded,
         failure=failure,
         backend_state=backend_state,
+        unmarked_thought=unmarked_thought,
     )
 
 
 async def _send(caller: Caller, text: str, cutoff: Budget) -> CallerView:
     """Send the text and time the answer. Give up when the first output or the whole turn is past the cutoff."""
     outputs: list[Output] = []
+    content_has_come = False
     cancelled = False
     failure = None
     first_limit_ms = min(cutoff.first_output_ms, cutoff.turn_ms)
@@ -99,9 +106,11 @@ async def _send(caller: Caller, text: str, cutoff: Budget) -> CallerView:
         async with asyncio.timeout_at(started + first_limit_ms / 1000) as deadline:
 
             def on_output(output: Output) -> None:
-                if not outputs and not deadline.expired():
-                    deadline.reschedule(started + cutoff.turn_ms / 1000)
+                nonlocal content_has_come
                 outputs.append(output)
+                if not content_has_come and not deadline.expired() and from_first_content(outputs):
+                    content_has_come = True
+                    deadline.reschedule(started + cutoff.turn_ms / 1000)
 
             await caller.turn(text, on_output)
     except TimeoutError:

@@ -23,15 +23,16 @@ NONCE = "123456789012"
 class FakeCaller:
     """Shows one piece of output, and then waits, fails or ends. The backend's replies are given."""
 
-    def __init__(self, *replies, failure=None, waits_s=0):
+    def __init__(self, *replies, failure=None, waits_s=0, shows="a"):
         self._replies = list(replies)
         self._failure = failure
         self._waits_s = waits_s
+        self._shows = shows
         self._untaken = [Reply(0, failure=Failure(pb.ERROR_KIND_BACKEND, "from start-up"))]
 
     async def turn(self, text, on_output):
         self._untaken += self._replies
-        on_output(Output(time.monotonic(), "a"))
+        on_output(Output(time.monotonic(), self._shows))
         await asyncio.sleep(self._waits_s)
         if self._failure:
             raise self._failure
@@ -98,6 +99,17 @@ async def test_after_the_first_output_only_the_whole_turns_cutoff_counts(observe
 
     assert observation.caller_view.cancelled == cancelled
     assert observation.failure is None
+
+
+@pytest.mark.parametrize(
+    ("shows", "cancelled"), [(" ", True), ("...", True), ("━━━━━\nllama-swap loading model: m\n", True), ("```", False)]
+)
+async def test_filler_does_not_lift_the_first_outputs_cutoff(observe, shows, cancelled):
+    caller = FakeCaller(finished(), waits_s=0.05, shows=shows)
+
+    observation = await observe(caller, cutoff=Budget(first_output_ms=1, turn_ms=60_000))
+
+    assert observation.caller_view.cancelled == cancelled
 
 
 @pytest.mark.parametrize(("busy", "disturbance"), [(False, ""), (True, "the backend was serving another client")])
