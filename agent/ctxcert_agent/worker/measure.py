@@ -1,7 +1,10 @@
 """Carrying out one run: connect to the backend, size the prompts, take the steps and pass on the samples."""
 
+import copy
 import gc
 import itertools
+import tempfile
+from pathlib import Path
 
 from ctxcert.errors import ConfigError
 from ctxcert.facts import text_of
@@ -10,7 +13,6 @@ from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.run_pb2 import Run
 from ctxcert_agent.backends.base import Backend
 from ctxcert_agent.backends.registry import connect
-from ctxcert_agent.cache import Cache
 from ctxcert_agent.callers.chain import Chain
 from ctxcert_agent.callers.registry import callers_for
 from ctxcert_agent.failure import Failure
@@ -19,13 +21,14 @@ from ctxcert_agent.wire.redact import api_key, without_key, without_quotes
 from ctxcert_agent.worker.assignment import Assignment
 from ctxcert_agent.worker.idle import busy_limit_ms, wait_until_idle
 from ctxcert_agent.worker.steps import needs_timed_prompts, take_step
+from ctxcert_agent.worker.stored_counts import SampleCheck, open_counter
 from ctxcert_agent.worker.stream import OnSample, RunContext, Stream
 from ctxcert_agent.workload import code
 from ctxcert_agent.workload.own_code import read_code
 from ctxcert_agent.workload.prompts import Prompts
 from ctxcert_agent.workload.settings import WorkloadSettings
 from ctxcert_agent.workload.sizing import PromptSizer
-from ctxcert_agent.workload.token_counter import TokenCounter
+from ctxcert_agent.workload.token_counter import StaleCounts, TokenCounter
 
 _SHORT_PROMPT_TOKENS = 512
 
@@ -70,18 +73,34 @@ async def measure(assignment: Assignment, chain: Chain, own_code: str, on_sample
     async with connect(assignment.target) as backend:
         await wait_until_idle(backend, busy_limit_ms(run))
         window_tokens = await _window_to_fill(backend, run.tier_tokens)
-        counts = Cache(assignment.cache_dir / f"counts-{cell.id}.jsonl")
-        counter = TokenCounter(backend, counts, run.untimed_limit_ms)
+        counter = await open_counter(assignment, backend)
         contenox_version = text_of(cell.facts, "contenox_version")
-        async with callers_for(backend, contenox_version, chain, assignment.scratch, counter) as callers:
-            prompts = await _size_prompts(run, counter, window_tokens, callers.added_tokens, own_code)
-            await backend.release()
-            gc.freeze()  # no long collection in the middle of a turn
-            with Monitor(assignment.pids, cell.devices) as monitor:
-                context = RunContext(run=run, backend=backend, prompts=prompts, monitor=monitor, on_sample=on_sample)
-                stream = Stream(context, callers.all, run.nonce)
-                for step in run.steps:
-                    await take_step(stream, step)
+
+        async def take_steps(report: OnSample, scratch: Path) -> None:
+            padded_chain = copy.deepcopy(chain)  # the callers pad it by the counts in use
+            async with callers_for(backend, contenox_version, padded_chain, scratch, counter) as callers:
+                prompts = await _size_prompts(run, counter, window_tokens, callers.added_tokens, own_code)
+                await backend.release()
+                gc.freeze()  # no long collection in the middle of a turn
+                with Monitor(assignment.pids, cell.devices) as monitor:
+                    context = RunContext(run=run, backend=backend, prompts=prompts, monitor=monitor, on_sample=report)
+                    stream = Stream(context, callers.all, run.nonce)
+                    for step in run.steps:
+                        await take_step(stream, step)
+
+        check = SampleCheck(counter, on_sample)
+        try:
+            await take_steps(check.add, assignment.scratch)
+        except StaleCounts:
+            pass
+        except Failure:
+            if await check.settle():
+                raise
+        else:
+            if await check.settle():
+                return
+        # The counts were stale, and the counter now has the right ones. contenox is set up anew, in an empty folder.
+        await take_steps(on_sample, Path(tempfile.mkdtemp(dir=assignment.scratch)))
 
 
 async def _window_to_fill(backend: Backend, tier_tokens: int) -> int:

@@ -19,7 +19,17 @@ _GUESSED_CHARS_PER_TOKEN = 2.8  # on the dense side for code: a guess should not
 _GUESSED_TOKENS_PER_MESSAGE = 5
 _PLACEHOLDER = "?"  # stands for a message's text in a prompt that is only counted
 _PLACEHOLDER_TOKENS = 1
-_NO_COUNT = ""  # in the cache, for a prompt that the backend would not count
+_EXCHANGE = (Message(role="assistant", content=_PLACEHOLDER), Message(role="user", content=_PLACEHOLDER))
+# Tokenizers differ on long and capitalised words, digits, indentation, punctuation and other alphabets.
+_CANARY_TEXT = (
+    "def merge_frames(labels, points):\n    try:\n        return sorted(labels)[:points] or [x * 37 for x in points]\n"
+    "    except KeyError:\n\t\treturn None\n\n\nMAX_RETRY_BUDGET = 48213907\n"
+    "# Describe each internationalisation paragraph: größer, 上下文, контекст.\n"
+)
+
+
+class StaleCounts(Exception):
+    """The counts that were given out so far are those of another tokenizer or template."""
 
 
 def stable_context(nonce: str, body: str) -> str:
@@ -40,13 +50,37 @@ class TokenCounter:
 
     Where a count costs a turn, text is counted in short pieces and each piece once. That is cheap, and it cannot
     overflow a window. Also, a server that cuts long prompts still counts short ones correctly, which shows the cut.
+
+    Servers with different tokenizers or templates can have one cell id, and so one cache. Their counts are kept apart
+    by a fingerprint: the sizes of two canary prompts. Until `confirm` is called, the last one seen is assumed.
     """
 
-    def __init__(self, backend: Backend, cache: Cache, limit_ms: float) -> None:
+    def __init__(self, backend: Backend, cache: Cache, limit_ms: float, *, pinned: bool) -> None:
+        """`pinned` says that the cache belongs to one tokenizer and template, so that no canary is needed."""
         self._limit_ms = min(limit_ms, backend.load_limit_ms)
         self._backend = backend
         self._cache = cache
+        self._last_fingerprint_key = f"fingerprint of {backend.target.url}"
+        self._fingerprint = "" if pinned else cache.get(self._last_fingerprint_key) or ""
+        self.confirmed = pinned  # whether the counts in use are known to be this backend's
         self.estimated = False  # whether any count so far was a guess
+
+    @property
+    def remembers_backend(self) -> bool:
+        """Return whether there are counts to go on with before they are confirmed."""
+        return bool(self._fingerprint)
+
+    async def confirm(self) -> bool:
+        """Count the canaries, and use only the counts stored under their result. Return whether that is unchanged."""
+        template_canary = await self._ask_backend(_prompt(""))
+        tokenizer_canary = await self._ask_backend(_prompt(_CANARY_TEXT, _EXCHANGE))
+        fingerprint = f"{template_canary} {tokenizer_canary} "
+        unchanged = fingerprint == self._fingerprint
+        if not unchanged and not self.estimated:
+            self._cache.put(self._last_fingerprint_key, fingerprint)
+        self._fingerprint = fingerprint
+        self.confirmed = True
+        return unchanged
 
     async def template_tokens(self) -> int:
         """Return the size of what surrounds the body and the user's text: template, nonce and closing line."""
@@ -54,8 +88,7 @@ class TokenCounter:
 
     async def turn_frame_tokens(self) -> int:
         """Return what the template adds for each further exchange."""
-        exchange = (Message(role="assistant", content=_PLACEHOLDER), Message(role="user", content=_PLACEHOLDER))
-        return await self._count("", exchange) - await self._count("") - 2 * _PLACEHOLDER_TOKENS
+        return await self._count("", _EXCHANGE) - await self._count("") - 2 * _PLACEHOLDER_TOKENS
 
     async def pad_tokens(self) -> float:
         """Return the size of one PAD line among others."""
@@ -71,33 +104,43 @@ class TokenCounter:
         return total
 
     async def _count(self, body: str, later_messages: Sequence[Message] = ()) -> int:
-        """Return the size of a whole prompt whose stable context has this body."""
-        messages = [
-            Message(role="system", content=stable_context("7" * NONCE_DIGITS, body)),
-            Message(role="user", content=_PLACEHOLDER),
-            *later_messages,
-        ]
-        key = repr(messages)
-        count = self._cache.get(key)
+        """Return the size of a whole prompt whose stable context has this body. May raise StaleCounts."""
+        messages = _prompt(body, later_messages)
+        key = self._fingerprint + repr(messages)
+        if stored := self._cache.get(key):  # release 0.2.0 stored an empty text where it got no count
+            return int(stored)
+        # This count empties the backend's cache anyway, and must not be stored under another server's fingerprint.
+        if not self.confirmed and not await self.confirm():
+            raise StaleCounts
+        count = await self._ask_backend(messages)
         if count is None:
-            count = await self._ask_backend(messages)
-            self._cache.put(key, count)
-        if count == _NO_COUNT:
-            self.estimated = True
             return _guess(messages)
-        return int(count)
+        self._cache.put(key, str(count))
+        return count
 
-    async def _ask_backend(self, messages: Sequence[Message]) -> str:
-        """Return the backend's count as the cache holds it. A backend that gave none once is not asked again."""
+    async def _ask_backend(self, messages: Sequence[Message]) -> int | None:
+        """Return the backend's count. A backend that gave none is not asked again in this run."""
         if self.estimated:
-            return _NO_COUNT
+            return None
         try:
             async with asyncio.timeout(self._limit_ms / 1000):
                 count = await self._backend.count(messages)
         except TimeoutError:
             message = f"a short prompt got no answer within {format_ms(self._limit_ms)}"
             raise Failure(ERROR_KIND_TIMEOUT, message) from None
-        return str(count) if count else _NO_COUNT
+        if not count:
+            self.estimated = True
+            return None
+        return count
+
+
+def _prompt(body: str, later_messages: Sequence[Message] = ()) -> list[Message]:
+    """Return a prompt that is only counted."""
+    return [
+        Message(role="system", content=stable_context("7" * NONCE_DIGITS, body)),
+        Message(role="user", content=_PLACEHOLDER),
+        *later_messages,
+    ]
 
 
 def _guess(messages: Sequence[Message]) -> int:

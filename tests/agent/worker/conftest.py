@@ -13,12 +13,12 @@ from tests.agent.worker.runs import Outcome
 
 @pytest.fixture
 def assign(tmp_path):
-    """Makes the assignment of a run to a scripted backend. Keywords go to the target."""
+    """Makes the assignment of a run to a scripted backend. Other keywords go to the target."""
 
-    def assignment(backend, run, dialect="llama-server", **target):
+    def assignment(backend, run, dialect="llama-server", facts=None, **target):
         return Assignment(
             run=run,
-            cell=Cell(id="cell"),
+            cell=Cell(id="cell", facts=facts),
             target=Target(backend.url, dialect, "scripted", **target),
             pids=[],
             cache_dir=tmp_path / "cache",

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 
+from ctxcert.facts import known
 from ctxcert.messages import label
 from ctxcert.v1 import sample_pb2 as pb
+from ctxcert.v1.fact_pb2 import FACT_SOURCE_BACKEND
 from ctxcert.v1.policy_pb2 import Budget, Workload
 from ctxcert.v1.run_pb2 import Run, Step
 
 TIER = 1024
 WORKLOAD = Workload(output_tokens=8, suffix_tokens=48, history_turns=3, seed=7)
+PINNED = known(FACT_SOURCE_BACKEND, model_digest="sha256:00", template_digest="sha256:01")
 PATIENT = Budget(first_output_ms=60_000, turn_ms=60_000)
 IMPATIENT = Budget(first_output_ms=50, turn_ms=50)  # only for turns that the backend never answers
 

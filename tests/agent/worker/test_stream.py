@@ -7,7 +7,7 @@ from ctxcert_agent.callers.raw import Raw
 from ctxcert_agent.worker import measure
 from ctxcert_agent.worker.steps import take_step
 from ctxcert_agent.worker.stream import Stream
-from tests.agent.worker.runs import IMPATIENT, on_timed_turns, run_of, step
+from tests.agent.worker.runs import IMPATIENT, PINNED, on_timed_turns, run_of, step
 
 
 async def test_a_context_is_primed_once_and_again_only_after_another(scripted, work):
@@ -49,10 +49,11 @@ async def test_a_cancelled_cold_turn_is_a_sample_and_the_run_goes_on_with_a_new_
 
 async def test_an_untimed_turn_that_gets_no_answer_ends_the_run(scripted, work):
     backend = scripted()
-    await work(backend, run_of(step("load")))  # the counts are now cached, so the short limit meets only the turn
+    # The counts are then cached, so the short limit meets only the turn.
+    await work(backend, run_of(step("load")), facts=PINNED)
     backend.script.on_turn = lambda turn: "hang"
 
-    outcome = await work(backend, run_of(step("load"), step("load"), untimed_limit_ms=50))
+    outcome = await work(backend, run_of(step("load"), step("load"), untimed_limit_ms=50), facts=PINNED)
 
     assert outcome.each("ending") == [pb.ENDING_CANCELLED]
     assert outcome.error == pb.Error(kind=pb.ERROR_KIND_TIMEOUT, message="a load turn got no answer within 50 ms")
