@@ -8,12 +8,12 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 
 from ctxcert.messages import measured
-from ctxcert.tiers import thought
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.run_pb2 import Step
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.worker.stream import Stream
 from ctxcert_agent.worker.turn import Turn
+from ctxcert_agent.workload.conversation import Conversation, check_room
 from ctxcert_agent.workload.prompts import SizedText
 
 
@@ -63,6 +63,7 @@ async def _new_session(stream: Stream, step: Step) -> None:
 
 async def _history(stream: Stream, step: Step) -> None:
     """Hold conversations that grow until their last turn fills the tier."""
+    check_room(stream.context.prompts.timed)
     for _ in range(step.count):
         await stream.prime(stream.context.prompts.timed.history_body)
         await _hold_conversation(stream)
@@ -71,30 +72,14 @@ async def _history(stream: Stream, step: Step) -> None:
 async def _hold_conversation(stream: Stream) -> None:
     """Send the turns of one conversation. It ends early if one of them is cancelled."""
     prompts = stream.context.prompts
-    timed = prompts.timed
-    last_position = prompts.workload.history_turns
-    past_tokens = 0  # of the conversation so far
-    asked_tokens = 0  # the part of them that is not answers
-    for position in range(1, last_position + 1):
-        if position == last_position:
-            # Answers may be shorter than planned, so the last suffix takes up what is left of the tier.
-            suffix = timed.next_suffix(at_least_tokens=timed.conversation_tokens - past_tokens)
-        else:
-            suffix = timed.next_suffix()
-        turn = Turn(pb.TURN_KIND_HISTORY, suffix, history_turn=position, past_tokens=past_tokens)
+    conversation = Conversation(prompts.timed)
+    for position in range(1, prompts.workload.history_turns + 1):
+        suffix = conversation.next_suffix(position)
+        turn = Turn(pb.TURN_KIND_HISTORY, suffix, history_turn=position, past_tokens=conversation.past_tokens)
         result = await stream.timed_turn(turn, stream.context.run.warm_cutoff)
         if result.cancelled:
             return
-
-        sample = result.sample
-        answer_tokens = result.answer_tokens
-        if position > 1 and thought(sample) and sample.prompt_tokens:
-            # Templates differ in whether they keep past reasoning, so go by what this one did.
-            past_tokens += sample.prompt_tokens - sample.sent_tokens
-            answer_tokens = max(0, past_tokens - asked_tokens) // (position - 1)
-        question_tokens = suffix.tokens + timed.turn_frame_tokens
-        asked_tokens += question_tokens
-        past_tokens += question_tokens + answer_tokens
+        conversation.add(result.sample, result.answer_tokens)
 
 
 async def _probe(stream: Stream, step: Step) -> None:

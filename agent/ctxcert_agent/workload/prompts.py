@@ -41,6 +41,21 @@ class Document:
 
 
 @dataclass(frozen=True)
+class ConversationPlan:
+    """The room that a conversation needs if every answer runs to its cap."""
+
+    turns: int
+    suffix_tokens: int  # more than the workload's, where a suffix without any code is already larger than that
+    reply_tokens: int  # an answer of full length, and what the template adds for each further exchange
+    spare_tokens: int  # for each exchange, since it may be a little larger in a prompt than its parts were
+
+    def tokens_at(self, position: int) -> int:
+        """Return the planned size of the conversation in the prompt of the turn at this position, from 1."""
+        exchange_tokens = self.suffix_tokens + self.reply_tokens + self.spare_tokens
+        return (position - 1) * exchange_tokens + self.suffix_tokens
+
+
+@dataclass(frozen=True)
 class TimedPrompts:
     """The prompts of cold, warm, new-session and history turns.
 
@@ -51,6 +66,7 @@ class TimedPrompts:
     body: SizedText  # fills the tier together with one suffix
     history_body: SizedText  # fills the tier together with a whole conversation
     conversation_tokens: int  # the room that is left after `history_body`
+    conversation_plan: ConversationPlan
     turn_frame_tokens: int  # what the template adds for each further exchange
     suffix_tokens: int
     suffix_sources: Iterator[SizedText]  # endless: code for a suffix, with the size of the suffix that holds it

@@ -12,6 +12,7 @@ from ctxcert_agent.workload import code, probes
 from ctxcert_agent.workload.prompts import (
     PRIMING,
     SUFFIX_TAG_DIGITS,
+    ConversationPlan,
     Document,
     Prompts,
     SizedText,
@@ -23,6 +24,7 @@ from ctxcert_agent.workload.token_counter import TokenCounter, is_clean_break
 
 _SUFFIX_SOURCES = 4
 _CLOSE_ENOUGH_TOKENS = 10
+_TURNS_WITHIN_MARGIN = 4  # the prompt's margin covers the counting errors of a conversation up to this long
 _FIRST_GUESS_TOKENS_PER_ITEM = 12.0
 
 
@@ -121,14 +123,19 @@ class PromptSizer:
         pad_tokens = await self._counter.pad_tokens()
         turn_frame_tokens = await self._counter.turn_frame_tokens()
         suffix_sources = [await self._size_suffix_source(index) for index in range(_SUFFIX_SOURCES)]
-        exchange_tokens = workload.suffix_tokens + workload.output_tokens + turn_frame_tokens
-        planned_conversation_tokens = (workload.history_turns - 1) * exchange_tokens + workload.suffix_tokens
-        body = await self._start_of(parts, room_tokens - workload.suffix_tokens)
-        history_body = await self._start_of(parts, room_tokens - planned_conversation_tokens)
+        plan = ConversationPlan(
+            turns=workload.history_turns,
+            suffix_tokens=max(workload.suffix_tokens, *(source.tokens for source in suffix_sources)),
+            reply_tokens=workload.output_tokens + turn_frame_tokens,
+            spare_tokens=_spare_tokens(workload),
+        )
+        body = await self._start_of(parts, room_tokens - plan.suffix_tokens)
+        history_body = await self._start_of(parts, room_tokens - plan.tokens_at(plan.turns))
         return TimedPrompts(
             body=body,
             history_body=history_body,
             conversation_tokens=room_tokens - history_body.tokens,
+            conversation_plan=plan,
             turn_frame_tokens=turn_frame_tokens,
             suffix_tokens=workload.suffix_tokens,
             suffix_sources=itertools.cycle(suffix_sources),
@@ -157,6 +164,13 @@ class PromptSizer:
 
         part_count = await _most_that_fit(tokens_with, limit_tokens, available=len(parts))
         return SizedText(_text_of(parts[:part_count]), await tokens_with(part_count))
+
+
+def _spare_tokens(workload: WorkloadSettings) -> int:
+    """Return the room to keep for each exchange's counting error: some at its edges, and some within its answer."""
+    if workload.history_turns <= _TURNS_WITHIN_MARGIN:
+        return 0
+    return 4 + workload.output_tokens // 64
 
 
 def _text_of(parts: list[_Part]) -> str:
