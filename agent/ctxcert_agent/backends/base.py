@@ -70,17 +70,6 @@ class WindowVariable:
     warning: str | None = None
 
 
-@dataclass
-class ReasoningSigns:
-    """What one run has learned about whether the chat template opens the model's reasoning."""
-
-    template_was_read: bool = False
-    template_opens: bool | None = None  # None when the backend cannot say
-    separated_by_server: bool = False  # a turn's reasoning came apart from its text
-    shown_by_turn: bool = False  # a turn's text closed reasoning that it had not opened
-    shown_by_trial: bool | None = None  # the same for a turn that was sent to find out; None before that turn
-
-
 class Backend(ABC):
     """A connection to one program that serves models. Each default claims as little as possible about it."""
 
@@ -99,7 +88,6 @@ class Backend(ABC):
         self.target = target
         self.model = target.model or ""
         self.load_ms = target.load_ms  # of the latest load that happened outside a measured turn
-        self.reasoning_signs = ReasoningSigns()
 
     @classmethod
     def usual_url(cls) -> str | None:

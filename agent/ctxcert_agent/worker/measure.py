@@ -4,6 +4,7 @@ import copy
 import gc
 import itertools
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 from ctxcert.errors import ConfigError
@@ -20,6 +21,7 @@ from ctxcert_agent.hardware.readings import Monitor
 from ctxcert_agent.wire.redact import api_key, without_key, without_quotes
 from ctxcert_agent.worker.assignment import Assignment
 from ctxcert_agent.worker.idle import busy_limit_ms, wait_until_idle
+from ctxcert_agent.worker.reasoning import ReasoningDetector
 from ctxcert_agent.worker.steps import needs_timed_prompts, take_step
 from ctxcert_agent.worker.stored_counts import SampleCheck, open_counter
 from ctxcert_agent.worker.stream import OnSample, RunContext, Stream
@@ -69,38 +71,69 @@ async def carry_out(assignment: Assignment, on_sample: OnSample) -> pb.Error | N
 async def measure(assignment: Assignment, chain: Chain, own_code: str, on_sample: OnSample) -> None:
     """Take the steps of a run, and report each turn's sample. Raises Failure if the run cannot go on."""
     run = assignment.run
-    cell = assignment.cell
     async with connect(assignment.target) as backend:
         await wait_until_idle(backend, busy_limit_ms(run))
         window_tokens = await _window_to_fill(backend, run.tier_tokens)
         counter = await open_counter(assignment, backend)
+        attempt = _Attempt(
+            assignment=assignment,
+            backend=backend,
+            counter=counter,
+            chain=chain,
+            own_code=own_code,
+            window_tokens=window_tokens,
+        )
+        if not await _take_with_stored_counts(attempt, on_sample):
+            # The counter now has the right counts. contenox is set up anew, in an empty folder.
+            await attempt.take_steps(on_sample, Path(tempfile.mkdtemp(dir=assignment.scratch)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Attempt:
+    """What it takes to size a run's prompts and take its steps, which may have to be done twice."""
+
+    assignment: Assignment
+    backend: Backend
+    counter: TokenCounter
+    chain: Chain
+    own_code: str
+    window_tokens: int
+
+    async def take_steps(self, on_sample: OnSample, scratch: Path) -> None:
+        run = self.assignment.run
+        cell = self.assignment.cell
         contenox_version = text_of(cell.facts, "contenox_version")
+        chain = copy.deepcopy(self.chain)  # the callers pad it by the counts in use
+        async with callers_for(self.backend, contenox_version, chain, scratch, self.counter) as callers:
+            prompts = await _size_prompts(run, self.counter, self.window_tokens, callers.added_tokens, self.own_code)
+            await self.backend.release()
+            gc.freeze()  # no long collection in the middle of a turn
+            with Monitor(self.assignment.pids, cell.devices) as monitor:
+                context = RunContext(
+                    run=run,
+                    backend=self.backend,
+                    prompts=prompts,
+                    monitor=monitor,
+                    reasoning=ReasoningDetector(self.backend),
+                    on_sample=on_sample,
+                )
+                stream = Stream(context, callers.all, run.nonce)
+                for step in run.steps:
+                    await take_step(stream, step)
 
-        async def take_steps(report: OnSample, scratch: Path) -> None:
-            padded_chain = copy.deepcopy(chain)  # the callers pad it by the counts in use
-            async with callers_for(backend, contenox_version, padded_chain, scratch, counter) as callers:
-                prompts = await _size_prompts(run, counter, window_tokens, callers.added_tokens, own_code)
-                await backend.release()
-                gc.freeze()  # no long collection in the middle of a turn
-                with Monitor(assignment.pids, cell.devices) as monitor:
-                    context = RunContext(run=run, backend=backend, prompts=prompts, monitor=monitor, on_sample=report)
-                    stream = Stream(context, callers.all, run.nonce)
-                    for step in run.steps:
-                        await take_step(stream, step)
 
-        check = SampleCheck(counter, on_sample)
-        try:
-            await take_steps(check.add, assignment.scratch)
-        except StaleCounts:
-            pass
-        except Failure:
-            if await check.settle():
-                raise
-        else:
-            if await check.settle():
-                return
-        # The counts were stale, and the counter now has the right ones. contenox is set up anew, in an empty folder.
-        await take_steps(on_sample, Path(tempfile.mkdtemp(dir=assignment.scratch)))
+async def _take_with_stored_counts(attempt: _Attempt, on_sample: OnSample) -> bool:
+    """Take the steps, and return False if the stored token counts turned out to be another tokenizer's."""
+    check = SampleCheck(attempt.counter, on_sample)
+    try:
+        await attempt.take_steps(check.add, attempt.assignment.scratch)
+    except StaleCounts:
+        return False
+    except Failure:
+        if await check.settle():
+            raise
+        return False  # the failure came from a prompt of the wrong size
+    return await check.settle()
 
 
 async def _window_to_fill(backend: Backend, tier_tokens: int) -> int:

@@ -20,44 +20,52 @@ _TRIAL_MESSAGES = (Message(role="user", content=PRIMING),)
 _TRIAL_CAPS_TOKENS = (2048, 384)  # the second is for a server that refuses the first because its window is small
 
 
-async def is_unmarked_thought(reply: Reply, kind: pb.TurnKind.ValueType, backend: Backend, limit_ms: float) -> bool:
-    """Return whether a finished reply is all reasoning, though neither the server nor a tag says so.
+class ReasoningDetector:
+    """Learns, over the turns of one run, whether the chat template opens the model's reasoning."""
 
-    It may send requests of its own, each of which may take `limit_ms`.
-    """
-    signs = backend.reasoning_signs
-    outputs = model_outputs(reply)
-    if any(output.thinking for output in outputs):
-        signs.separated_by_server = True
-    if kind in _SHORT_ANSWER_KINDS and closes_unopened_thought(outputs):
-        signs.shown_by_turn = True
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._template_was_read = False
+        self._template_opens: bool | None = None  # None when the backend cannot say
+        self._separated_by_server = False  # a turn's reasoning came apart from its text
+        self._shown_by_turn = False  # a turn's text closed reasoning that it had not opened
+        self._shown_by_trial: bool | None = None  # the same for a turn that was sent to find out; None before that
 
-    is_marked = any(output.thinking for output in with_thinking_marked(outputs))
-    if not outputs or is_marked or signs.separated_by_server:
-        return False
-    if reply.figures.ending != pb.ENDING_LENGTH:
-        # A server's parser may have removed an empty thought, so the template alone proves nothing here.
-        return signs.shown_by_turn and await _template_opens(backend) is not False
+    async def is_unmarked_thought(self, reply: Reply, kind: pb.TurnKind.ValueType, limit_ms: float) -> bool:
+        """Return whether a finished reply is all reasoning, though neither the server nor a tag says so.
 
-    template_opens = await _template_opens(backend)
-    if template_opens is not None:
-        return template_opens
-    if signs.shown_by_turn:
-        return True
-    # A trial may empty the backend's cache, which only a probe can afford. It also needs a slot of its own.
-    if signs.shown_by_trial is None and kind == pb.TURN_KIND_PROBE and not backend.has_one_slot:
-        signs.shown_by_trial = await _trial_closes_a_thought(backend, limit_ms)
-    return bool(signs.shown_by_trial)
+        It may send requests of its own, each of which may take `limit_ms`.
+        """
+        outputs = model_outputs(reply)
+        if any(output.thinking for output in outputs):
+            self._separated_by_server = True
+        if kind in _SHORT_ANSWER_KINDS and closes_unopened_thought(outputs):
+            self._shown_by_turn = True
 
+        is_marked = any(output.thinking for output in with_thinking_marked(outputs))
+        if not outputs or is_marked or self._separated_by_server:
+            return False
+        if reply.figures.ending != pb.ENDING_LENGTH:
+            # A server's parser may have removed an empty thought, so the template alone proves nothing here.
+            return self._shown_by_turn and await self._read_template() is not False
 
-async def _template_opens(backend: Backend) -> bool | None:
-    """Return what the backend says about its template. Once it has answered, it is not asked again."""
-    signs = backend.reasoning_signs
-    if not signs.template_was_read:
-        with contextlib.suppress(Failure):
-            signs.template_opens = await backend.template_opens_reasoning()
-            signs.template_was_read = True
-    return signs.template_opens
+        template_opens = await self._read_template()
+        if template_opens is not None:
+            return template_opens
+        if self._shown_by_turn:
+            return True
+        # A trial may empty the backend's cache, which only a probe can afford. It also needs a slot of its own.
+        if self._shown_by_trial is None and kind == pb.TURN_KIND_PROBE and not self._backend.has_one_slot:
+            self._shown_by_trial = await _trial_closes_a_thought(self._backend, limit_ms)
+        return bool(self._shown_by_trial)
+
+    async def _read_template(self) -> bool | None:
+        """Return what the backend says about its template. Once it has answered, it is not asked again."""
+        if not self._template_was_read:
+            with contextlib.suppress(Failure):
+                self._template_opens = await self._backend.template_opens_reasoning()
+                self._template_was_read = True
+        return self._template_opens
 
 
 async def _trial_closes_a_thought(backend: Backend, limit_ms: float) -> bool:

@@ -14,6 +14,7 @@ from ctxcert_agent.failure import Failure
 from ctxcert_agent.hardware.readings import Monitor
 from ctxcert_agent.worker.figures import answer_tokens
 from ctxcert_agent.worker.idle import busy_limit_ms, wait_until_idle
+from ctxcert_agent.worker.reasoning import ReasoningDetector
 from ctxcert_agent.worker.sample import Sender, build_sample
 from ctxcert_agent.worker.turn import Turn, take_turn
 from ctxcert_agent.workload.prompts import Prompts, SizedText, new_nonce
@@ -30,6 +31,7 @@ class RunContext:
     backend: Backend
     prompts: Prompts
     monitor: Monitor
+    reasoning: ReasoningDetector
     on_sample: OnSample
 
 
@@ -122,7 +124,13 @@ class Stream:
             await self._caller.new_conversation()
         await wait_until_idle(context.backend, busy_limit_ms(context.run))
         observation = await take_turn(
-            turn, cutoff, caller=self._caller, nonce=sender.nonce, backend=context.backend, monitor=context.monitor
+            turn,
+            cutoff,
+            caller=self._caller,
+            nonce=sender.nonce,
+            backend=context.backend,
+            monitor=context.monitor,
+            reasoning=context.reasoning,
         )
         sample = build_sample(context.run, context.prompts, turn, sender, observation)
         context.on_sample(sample)

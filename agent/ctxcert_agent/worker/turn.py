@@ -16,7 +16,7 @@ from ctxcert_agent.failure import Failure
 from ctxcert_agent.hardware.readings import Monitor
 from ctxcert_agent.wire.filler import from_first_content
 from ctxcert_agent.wire.reply import Output, Reply
-from ctxcert_agent.worker.reasoning import is_unmarked_thought
+from ctxcert_agent.worker.reasoning import ReasoningDetector
 from ctxcert_agent.workload.prompts import SizedText
 
 _STATUS_LAG_S = 0.25  # for so long a backend may still report our own turn as work in progress
@@ -60,7 +60,14 @@ class Observation:
 
 
 async def take_turn(
-    turn: Turn, cutoff: Budget, *, caller: Caller, nonce: str, backend: Backend, monitor: Monitor
+    turn: Turn,
+    cutoff: Budget,
+    *,
+    caller: Caller,
+    nonce: str,
+    backend: Backend,
+    monitor: Monitor,
+    reasoning: ReasoningDetector,
 ) -> Observation:
     """Send a turn on the caller's open stable context, which has this nonce, and return what was observed."""
     caller.take_replies()  # whatever start-up asked of the backend is no part of this turn
@@ -80,7 +87,7 @@ async def take_turn(
     unmarked_thought = False
     if reply and not failure and not caller_view.cancelled:  # after a cancelled turn the backend is still busy with it
         backend_state = await _read_backend_state(backend)
-        unmarked_thought = await is_unmarked_thought(reply, turn.kind, backend, cutoff.turn_ms)
+        unmarked_thought = await reasoning.is_unmarked_thought(reply, turn.kind, cutoff.turn_ms)
     return Observation(
         caller_view=caller_view,
         reply=reply,

@@ -7,7 +7,7 @@ import pytest
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert_agent.backends.registry import connect
 from ctxcert_agent.target import Target
-from ctxcert_agent.worker.reasoning import is_unmarked_thought
+from ctxcert_agent.worker.reasoning import ReasoningDetector
 from tests.agent.wire.frames import delta, finish, read
 from tests.support.misleading_streams import OpensThink, Rambling
 
@@ -22,7 +22,8 @@ async def findings(server, *replies, kind=pb.TURN_KIND_PROBE):
     with contextlib.ExitStack() as stack:
         stack.callback(server.die)
         async with connect(Target(server.url, server.script.dialect, "scripted")) as backend:
-            return [await is_unmarked_thought(reply, kind, backend, 60_000) for reply in replies]
+            detector = ReasoningDetector(backend)
+            return [await detector.is_unmarked_thought(reply, kind, 60_000) for reply in replies]
 
 
 @pytest.mark.parametrize(("dialect", "trials"), [("llama-server", 0), ("vllm", 1), ("ollama", 1), ("openai", 1)])

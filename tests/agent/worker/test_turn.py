@@ -13,6 +13,7 @@ from ctxcert_agent.hardware.readings import Monitor
 from ctxcert_agent.target import Target
 from ctxcert_agent.wire.reply import Output, Reply
 from ctxcert_agent.worker import turn as turn_module
+from ctxcert_agent.worker.reasoning import ReasoningDetector
 from ctxcert_agent.worker.turn import Turn, take_turn
 from ctxcert_agent.workload.prompts import SizedText
 from tests.agent.worker.runs import PATIENT
@@ -53,7 +54,15 @@ def observe(scripted):
         async with connect(Target(scripted(**script).url, "llama-server")) as backend:
             with Monitor([], []) as monitor:
                 turn = Turn(kind, SizedText("?", 1))
-                return await take_turn(turn, cutoff, caller=caller, nonce=NONCE, backend=backend, monitor=monitor)
+                return await take_turn(
+                    turn,
+                    cutoff,
+                    caller=caller,
+                    nonce=NONCE,
+                    backend=backend,
+                    monitor=monitor,
+                    reasoning=ReasoningDetector(backend),
+                )
 
     return observation
 
