@@ -15,8 +15,10 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.curves import Machine
+from ctxcert.facts import known
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert.v1.cell_pb2 import Cell
+from ctxcert.v1.fact_pb2 import FACT_SOURCE_BACKEND
 from ctxcert.v1.run_pb2 import Run
 from ctxcert_agent.callers.chain import Chain
 from ctxcert_agent.callers.raw import Raw
@@ -43,6 +45,7 @@ class Accelerator:
     busy_s: float = 0
     now_s: float = 0
     name = "simulated"
+    target = Target("simulated")
     load_ms = None
     load_limit_ms = 600_000
     _cached = ""
@@ -57,7 +60,13 @@ class Accelerator:
         figures = {"memory_bytes": str(machine.memory_bytes), "memory_bandwidth_gb_s": str(machine.bandwidth_gb_s)}
         cell = known_cell(device_kind="gpu", offload="full", kv_precision="f16", **figures)
         cell.shape.CopyFrom(machine.shape)
+        if not self.as_modeld:  # modeld tells no template, so its token counts have to be checked
+            for name, fact in known(FACT_SOURCE_BACKEND, model_digest="1", template_digest="1").items():
+                cell.facts[name].CopyFrom(fact)
         return cell
+
+    async def template_opens_reasoning(self) -> bool:
+        return False
 
     async def count(self, messages: Sequence[Message]) -> int:
         """Return the prompt's size. As modeld, that takes a turn."""
