@@ -44,7 +44,12 @@ def test_an_answer_that_opens_with_blank_lines_and_a_fence_passes_behind_filler(
 
 @pytest.mark.parametrize(
     ("route", "dialect", "mentions_answer"),
-    [(RAW, "llama-server", True), (CONTENOX, "openai", True), (RAW, "openai", False), (CONTENOX, "vllm", False)],
+    [
+        (RAW, "llama-server", True),
+        (CONTENOX, "openai", True),
+        pytest.param(RAW, "openai", False, marks=pytest.mark.long),
+        pytest.param(CONTENOX, "vllm", False, marks=pytest.mark.long),
+    ],
 )
 def test_reasoning_that_the_template_opened_is_neither_right_nor_wrong(certify_on, route, dialect, mentions_answer):
     backend = OpensThink(dialect=dialect, thought_tokens=40, mentions_answer=mentions_answer, decode_ms=0.2)

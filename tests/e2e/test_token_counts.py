@@ -23,6 +23,7 @@ def test_a_server_that_gave_no_usage_passes_once_it_does(scripted, certify):
     assert certify(backend.url).tier()["verdict"] == "VERDICT_PASS"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("rewrite", "status", "failed_gates"),
     [(resize_answers(2), 0, []), (resize_answers(-2), 0, []), (keep_last(70), 1, ["clamp"])],

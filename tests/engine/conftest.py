@@ -15,6 +15,7 @@ import pytest
 from ctxcert_cli.demo.model import demo_model
 from tests.support.command import wait_until
 from tests.support.network import free_port
+from tests.support.shallow_model import write_shallow_copy
 
 
 def pytest_collection_modifyitems(items):
@@ -44,6 +45,11 @@ def contenox_v036():
 @pytest.fixture(scope="session")
 def model():
     return demo_model()
+
+
+@pytest.fixture(scope="session")
+def shallow_model(model, tmp_path_factory):
+    return write_shallow_copy(model, tmp_path_factory.mktemp("shallow") / "model.gguf")
 
 
 @pytest.fixture
@@ -82,7 +88,7 @@ def embedded(start, model):
 
 @pytest.fixture
 def llama_server(start, model):
-    def serve(*flags):
+    def serve(*flags, model=model):
         port = free_port()
         options = ["--host", "127.0.0.1", "--port", port, "--offline", "--threads", 1]
         start(program("LLAMA_SERVER_BIN"), "-m", model, *options, *flags)

@@ -34,8 +34,8 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path, model, monkey
     assert (record["load_ms"]["count"], record["cell"]["facts"]["quantization"]["text"]) == (1, "Q8_0")
 
 
-def test_a_small_window_fails_clamp_and_a_tighter_budget_lowers_the_tier(embedded, certify):
-    url = embedded(1536)
+def test_a_small_window_fails_clamp_and_a_tighter_budget_lowers_the_tier(embedded, shallow_model, certify):
+    url = embedded(1536, model=shallow_model)
     ladder = {"tiers": [512, 1536, 4096]}
 
     loose = certify(url, policy=ladder)
@@ -46,8 +46,8 @@ def test_a_small_window_fails_clamp_and_a_tighter_budget_lowers_the_tier(embedde
     assert (tight.record["provisional_context"], tight.tier(1536)["failed_gates"]) == (512, ["first_output"])
 
 
-def test_prompt_caching_switched_off_fails_warm_state_and_leaves_cold_standing(embedded, certify):
-    result = certify(embedded(512, "--no-cache-prompt"), "--tiers", "512")
+def test_prompt_caching_switched_off_fails_warm_state_and_leaves_cold_standing(embedded, shallow_model, certify):
+    result = certify(embedded(512, "--no-cache-prompt", model=shallow_model), "--tiers", "512")
 
     assert result.tier(512)["failed_gates"] == ["warm_state"]
     assert (result.record["cold_context"], result.record["warm_context"]) == (512, 0)

@@ -25,8 +25,8 @@ def real_cell(fleet):
     return Cell()
 
 
-def test_a_changed_model_file_is_stale_at_the_next_check_and_is_certified_again(fleet, scripted, model):
-    model = shutil.copy(model, fleet.folder / "model.gguf")
+def test_a_changed_model_file_is_stale_at_the_next_check_and_is_certified_again(fleet, scripted, shallow_model):
+    model = shutil.copy(shallow_model, fleet.folder / "model.gguf")
     fleet.start(policy={"tiers": [512]})
     port = free_port()
     with engine_on(model, port) as url:

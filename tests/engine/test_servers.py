@@ -12,14 +12,14 @@ def sha256_of(path):
     return "sha256:" + hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-def test_llama_server_divides_its_window_between_slots(llama_server, certify, model):
-    url = llama_server("-c", 1024, "-np", 2, "-ctk", "q8_0", "--api-key", "hunter2")
+def test_llama_server_divides_its_window_between_slots(llama_server, certify, shallow_model):
+    url = llama_server("-c", 1024, "-np", 2, "-ctk", "q8_0", "--api-key", "hunter2", model=shallow_model)
 
     result = certify(url, "--tiers", "512,1k", "--api-key-env", "KEY", env={"KEY": "hunter2"})
 
     assert (result.record["provisional_context"], result.tier(1024)["failed_gates"]) == (512, ["clamp"])
     assert facts_of(result, "backend", "slots", "kv_precision", "model_digest") == [
-        "llama-server", 2, "q8_0/f16", sha256_of(model),
+        "llama-server", 2, "q8_0/f16", sha256_of(shallow_model),
     ]  # fmt: skip
     assert "unknown_facts" not in [reservation["code"] for reservation in result.record["reservations"]]
     assert "hunter2" not in result.stdout + result.stderr

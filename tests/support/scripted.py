@@ -58,6 +58,15 @@ class Script:
     on_turn: Callable = lambda turn: None
 
 
+def shared_length(one, other):
+    """Return how many tokens two prompts share at their start. It skips whole blocks first, since prompts are long."""
+    block = 256
+    start = 0
+    while start + block <= len(one) and one[start : start + block] == other[start : start + block]:
+        start += block
+    return start + len(os.path.commonprefix([one[start : start + block], other[start : start + block]]))  # noqa: RUF071
+
+
 class Scripted(ThreadingHTTPServer):
     def __init__(self, **script):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -102,7 +111,7 @@ class Scripted(ThreadingHTTPServer):
         cache = self.script.cache
         if cache == "off" or (cache == "no_history" and len(turn.messages) > 2 and turn.prompt not in self.cached):
             return 0
-        longest = max((len(os.path.commonprefix([old, turn.prompt])) for old in self.cached), default=0)  # noqa: RUF071
+        longest = max((shared_length(old, turn.prompt) for old in self.cached), default=0)
         return min(longest, len(turn.prompt) - 1)
 
     def answer(self, turn, system):

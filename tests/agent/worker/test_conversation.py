@@ -12,6 +12,10 @@ TIER = 10240
 TURNS = 80
 
 
+def long(value):
+    return pytest.param(value, marks=pytest.mark.long)
+
+
 def conversation(suffix_tokens=48, tier_tokens=TIER, turns=TURNS):
     workload = Workload(output_tokens=16, suffix_tokens=suffix_tokens, history_turns=turns, seed=1)
     return run_of(step("history"), tier_tokens=tier_tokens, workload=workload)
@@ -25,7 +29,7 @@ def assert_sound(outcome):
     assert max(abs(sample.sent_tokens - sample.prompt_tokens) for sample in outcome.samples) <= 16
 
 
-@pytest.mark.parametrize("dialect", ["llama-server", "vllm", "ollama", "openai", "modeld"])
+@pytest.mark.parametrize("dialect", ["llama-server", "ollama", *map(long, ["vllm", "openai", "modeld"])])
 async def test_a_suffix_that_cannot_be_as_small_as_asked_is_planned_for(scripted, work, dialect):
     outcome = await work(scripted(dialect=dialect, window=TIER), conversation(suffix_tokens=32), dialect=dialect)
 
