@@ -1,27 +1,15 @@
-"""The agent's process: poll the backends, stay linked to the aggregator, and carry out one run at a time."""
+"""The agent's process in a fleet: its identity, its link to the aggregator and its local socket."""
 
-import asyncio
-import contextlib
 from pathlib import Path
-
-import grpc
 
 from ctxcert.system import state
 from ctxcert.system.service import report_to_systemd, run_together
-from ctxcert.v1.agent_service_pb2 import BackendReport, Inventory
-from ctxcert_agent.cells.poller import BackendPoller
-from ctxcert_agent.config import CellSource, Settings, load_settings
+from ctxcert_agent.config import load_settings
+from ctxcert_agent.node import Agent
 from ctxcert_agent.runs.drain import Drain
-from ctxcert_agent.runs.leased_run import LeasedRun
-from ctxcert_agent.runs.runner import Runner
-from ctxcert_agent.runs.spool import Spool
-from ctxcert_agent.target import Target
 from ctxcert_agent.uplink import answer_socket
 from ctxcert_agent.uplink.answer_cache import AnswerCache
 from ctxcert_agent.uplink.credentials import Credentials
-from ctxcert_agent.uplink.link import Link
-
-_LINGER_S = 5  # a job's next run comes at once, and need not drain the server again
 
 
 async def run(config: Path, state_dir: Path) -> None:
@@ -35,79 +23,7 @@ async def run(config: Path, state_dir: Path) -> None:
         cache = AnswerCache(credentials.node, state_dir, socket.with_name(state.KEYS_FILE))
         try:
             async with answer_socket.serving(cache, socket, configured=bool(settings.socket)):
-                agent = _Agent(credentials.node, settings, drain, cache)
+                agent = Agent(credentials.node, settings, drain, cache)
                 await run_together(agent.link.keep_connected(credentials), agent.work(), report_to_systemd())
         finally:
             await drain.restore()
-
-
-async def run_private(node: str, target: Target, address: str, state_dir: Path) -> None:
-    """Serve `ctxcert certify` until cancelled, or until its aggregator hangs up."""
-    settings = Settings(state_dir=state_dir, sources=[CellSource(target)], labels={}, attended=True)
-    agent = _Agent(node, settings, Drain(state_dir), cache=None)
-    await run_together(agent.link.connect(grpc.aio.insecure_channel(address)), agent.work())
-
-
-class _Agent:
-    """The pollers, the runner and the link, wired together. The caller connects the link."""
-
-    def __init__(self, node: str, settings: Settings, drain: Drain, cache: AnswerCache | None) -> None:
-        self._settings = settings
-        self._drain = drain
-        self._cache = cache
-        self._pollers = [BackendPoller(source, settings) for source in settings.sources]
-        spool = Spool(settings.state_dir)
-        self._runner = Runner(settings, self._pollers, spool, drain, self._on_news)
-        self.link = Link(node, settings, spool, self._inventory, cache)
-
-    async def work(self) -> None:
-        """Check every backend once, and then take runs, report and poll until cancelled."""
-        first_checks = [poller.check() for poller in self._pollers]
-        await run_together(*first_checks)
-        self._runner.close_interrupted()
-        self._on_news()
-        loops = [self._take_runs(), self.link.keep_reporting()]
-        if not self._settings.attended:
-            loops += [poller.keep_checking(self._on_news) for poller in self._pollers]
-        await run_together(*loops)
-
-    def _reports(self) -> list[BackendReport]:
-        return [poller.report for poller in self._pollers if poller.report]
-
-    def _inventory(self) -> Inventory | None:
-        """Return what to report, or None until every backend has been checked: a cell that is left out goes stale."""
-        reports = self._reports()
-        if len(reports) < len(self._pollers):
-            return None
-        if self._settings.attended:  # there, whatever blocks work ends the run, and is shown as its error
-            return Inventory(backends=reports)
-        return Inventory(backends=reports, hindrance=self._runner.blocked_reason())
-
-    def _on_news(self) -> None:
-        if self._cache:
-            self._cache.update_cells(self._reports())
-        self.link.send_news()
-
-    async def _take_runs(self) -> None:
-        while True:
-            leased = await self._next_run(self._seconds_until_restore())
-            if leased:
-                await self._runner.carry_out(leased)
-            else:
-                await self._drain.restore()
-
-    async def _next_run(self, limit_s: float | None) -> LeasedRun | None:
-        """Return the next run, or None if none comes in time."""
-        leased = None
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(limit_s):
-                leased = await self.link.next_run()
-        return leased
-
-    def _seconds_until_restore(self) -> float | None:
-        """Return how long to wait for a run before running the restore command. None if nothing is drained."""
-        if self._drain.blocked_reason:
-            return self._settings.check_interval_s
-        if self._drain.is_owed:
-            return _LINGER_S
-        return None

@@ -9,7 +9,7 @@ from ctxcert.errors import ConfigError
 from ctxcert.system import state
 from ctxcert.v1.agent_service_pb2_grpc import add_AgentServiceServicer_to_server
 from ctxcert.v1.control_service_pb2_grpc import add_ControlServiceServicer_to_server
-from ctxcert_aggregator.admin.state_dir import is_initialised
+from ctxcert_aggregator.admin.file_names import is_initialised
 from ctxcert_aggregator.config.file import Rules
 from ctxcert_aggregator.rpc.agents import Agents
 from ctxcert_aggregator.rpc.control import Control

@@ -1,10 +1,13 @@
 """The stream to the aggregator: inventories and the spool go out, leases and acknowledgements come in."""
 
+from __future__ import annotations
+
 import asyncio
 import secrets
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING
 
 import grpc
 import structlog
@@ -18,9 +21,11 @@ from ctxcert_agent.runs.leased_run import LeasedRun
 from ctxcert_agent.runs.spool import Spool
 from ctxcert_agent.uplink.answer_cache import AnswerCache
 from ctxcert_agent.uplink.answer_feed import HungUp, follow_answers, void_if_refused
-from ctxcert_agent.uplink.credentials import Credentials
 from ctxcert_agent.uplink.leases import Leases
 from ctxcert_agent.worker.abilities import ABILITIES
+
+if TYPE_CHECKING:  # `ctxcert certify` has no identity, and need not load this
+    from ctxcert_agent.uplink.credentials import Credentials
 
 log = structlog.get_logger()
 

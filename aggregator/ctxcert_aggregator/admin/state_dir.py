@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import os
 import shutil
 import tarfile
 import tempfile
@@ -15,7 +14,7 @@ from ctxcert.errors import CannotMeasure, ConfigError
 from ctxcert.system import state
 from ctxcert.v1.policy_pb2 import LEVEL_FULL
 from ctxcert_aggregator.admin.authority import create_authority, load_authority
-from ctxcert_aggregator.admin.file_names import AUTHORITY_FILE, MOVED_FILE, STORE_FILE
+from ctxcert_aggregator.admin.file_names import AUTHORITY_FILE, MOVED_FILE, STORE_FILE, is_initialised
 from ctxcert_aggregator.policy.profiles import DEFAULT_PROFILE, built_in_profiles
 from ctxcert_aggregator.store import keys, policy, upkeep
 from ctxcert_aggregator.store.audit import Act
@@ -26,14 +25,6 @@ from ctxcert_aggregator.store.db.core import Store
 def act_of(user: str) -> Act:
     """Return the entry for the audit log when a user of this host acts now, on the files and not through a call."""
     return Act(datetime.now(UTC), f"local:{user}")
-
-
-def is_initialised(state_dir: Path) -> bool:
-    """Return whether a directory holds a fleet's aggregator.
-
-    The authority is written after the store, so a crash before that leaves a directory that can be set up again.
-    """
-    return os.path.exists(state_dir / AUTHORITY_FILE)  # noqa: PTH110 - Path.exists raises where it may not look
 
 
 def store_of(state_dir: Path, database: str | None) -> Path | str:

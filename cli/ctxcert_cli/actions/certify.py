@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import shlex
 import signal
 import sys
@@ -30,7 +29,6 @@ from ctxcert_cli.terminal.signals import until_signalled
 
 
 def certify(**options: Any) -> None:
-    gc.freeze()  # the imported objects are never garbage, so later collections need not scan them
     configure_logs("error")
     sys.exit(_certify_and_print(Options(**options)))
 

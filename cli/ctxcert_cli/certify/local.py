@@ -11,7 +11,7 @@ from ctxcert.errors import CannotMeasure
 from ctxcert.v1.control_service_pb2 import CertifyRequest, Progress
 from ctxcert.v1.control_service_pb2_grpc import ControlServiceStub
 from ctxcert.v1.record_pb2 import Record
-from ctxcert_agent import daemon
+from ctxcert_agent import local as local_agent
 from ctxcert_agent.target import Target
 from ctxcert_aggregator import local as local_aggregator
 
@@ -31,7 +31,7 @@ async def certify(
             while not socket.exists() and not aggregator.done():
                 await asyncio.sleep(_SOCKET_POLL_S)
             if not aggregator.done():
-                tasks.append(asyncio.create_task(daemon.run_private(request.node, target, address, state_dir)))
+                tasks.append(asyncio.create_task(local_agent.run(request.node, target, address, state_dir)))
                 tasks.append(asyncio.create_task(_follow(address, request, on_progress)))
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             ended = [task for task in tasks if task.done()]

@@ -1,6 +1,5 @@
 """The options and help of `ctxcert certify`."""
 
-import gc
 from pathlib import Path
 from typing import Any
 
@@ -74,5 +73,4 @@ Exit status: 0 a tier passed, 1 none did, 2 wrong usage or config, 3 could not m
 @click.option("--json", "as_json", is_flag=True, help="Print the record as JSON, and nothing else, on stdout.")
 def certify(**options: Any) -> None:
     """Measure one model on this machine, and say how much context it really serves."""
-    gc.set_threshold(50_000)  # the action's imports make many objects, and no garbage
     run_action("ctxcert_cli.actions.certify:certify", options)

@@ -1,6 +1,5 @@
 """The options and help of `ctxcert pick`."""
 
-import gc
 from typing import Any
 
 import click
@@ -37,5 +36,4 @@ Exit status: 0 a model serves the context, 1 none does, 2 wrong usage, 3 nobody 
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
 def pick(**options: Any) -> None:
     """List the models that are certified for a context here, best first."""
-    gc.set_threshold(50_000)  # the action's imports make many objects, and no garbage
     run_action("ctxcert_cli.actions.pick:pick", options)

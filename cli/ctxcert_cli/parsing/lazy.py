@@ -1,7 +1,10 @@
 """Importing a command only when it is named, and its action only when it runs."""
 
+import gc
 import importlib
+import sys
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import click
@@ -11,8 +14,20 @@ from click.shell_completion import CompletionItem
 def run_action(path: str, options: Mapping[str, Any]) -> None:
     """Import the function at `module:function`, and call it with a command's options."""
     module, function = path.split(":")
-    action = getattr(importlib.import_module(module), function)
+    action = getattr(_import_quickly(module), function)
     action(**options)
+
+
+def _import_quickly(name: str) -> ModuleType:
+    """Import a module without collecting garbage. Imports make few objects that die, and scanning the rest is slow."""
+    if name in sys.modules:
+        return sys.modules[name]
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class _LazyCommands(Mapping[str, click.Command]):

@@ -10,7 +10,7 @@ import click
 from ctxcert.errors import ConfigError
 from ctxcert.text.toml import load_toml
 from ctxcert_aggregator.admin import state_dir as admin
-from ctxcert_aggregator.admin.file_names import MOVED_FILE
+from ctxcert_aggregator.admin.file_names import MOVED_FILE, is_initialised
 from ctxcert_aggregator.config.file import AggregatorConfig, dialled_address
 from ctxcert_cli.connect.owner import become_owner, user_name
 from ctxcert_cli.connect.state_dirs import resolve
@@ -26,7 +26,7 @@ def init(address: str | None, from_backup: BinaryIO | None, config: Path, state_
         click.echo("Restored. Every certificate is stale until it is measured again, and every token is void.")
         click.echo("Nodes that joined after the backup must join again. Remove again any that you removed after it.")
         click.echo("The signing keys are those of the backup. Repeat any later `certs rotate-key --compromised` now.")
-    elif admin.is_initialised(state_dir):
+    elif is_initialised(state_dir):
         click.echo(f"{state_dir} holds an aggregator already; nothing was changed.")
     else:
         asyncio.run(admin.initialise(state_dir, act, settings.database))
