@@ -49,7 +49,7 @@ def test_every_action_takes_exactly_its_commands_options(name, monkeypatch, tmp_
     """Actions are named in strings, which mypy cannot check."""
     command = ALL_COMMANDS[name]
     paths = []
-    monkeypatch.setattr(f"{command.callback.__module__}.run_action", lambda path, options: paths.append(path))
+    monkeypatch.setattr(f"{command.callback.__module__}.run_action", lambda path, *_, **__: paths.append(path))
     monkeypatch.setattr("gc.set_threshold", lambda count: None)
     command.callback(state_dir=tmp_path)
 

@@ -37,4 +37,4 @@ def join(**options: Any) -> None:
 def run(**options: Any) -> None:
     """Report this host's cells and measure them when asked, until stopped."""
     restart_as_agent_user(options["state_dir"])  # first, so that the libraries are not imported twice
-    run_action("ctxcert_cli.actions.agent.run:run", options)
+    run_action("ctxcert_cli.actions.agent.run:run", options, save_memory=True)

@@ -11,10 +11,14 @@ import click
 from click.shell_completion import CompletionItem
 
 
-def run_action(path: str, options: Mapping[str, Any]) -> None:
-    """Import the function at `module:function`, and call it with a command's options."""
-    module, function = path.split(":")
-    action = getattr(_import_quickly(module), function)
+def run_action(path: str, options: Mapping[str, Any], *, save_memory: bool = False) -> None:
+    """Import the function at `module:function`, and call it with a command's options.
+
+    `save_memory` is for a process that stays: it starts a little later, and keeps no garbage from its imports.
+    """
+    name, function = path.split(":")
+    module = importlib.import_module(name) if save_memory else _import_quickly(name)
+    action = getattr(module, function)
     action(**options)
 
 
