@@ -22,7 +22,7 @@ async def supervise(assignment: Assignment, on_sample: OnSample, stop: asyncio.E
     # A session of its own keeps the terminal's Ctrl-C away from contenox, where it would look like a failed turn.
     # -P keeps the working directory off its import path.
     worker = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-m", "ctxcert_agent.worker.__main__", stdin=PIPE, stdout=PIPE, start_new_session=True
+        sys.executable, "-P", "-m", "ctxcert_agent.worker", stdin=PIPE, stdout=PIPE, start_new_session=True
     )
     assert worker.stdin
     assert worker.stdout
