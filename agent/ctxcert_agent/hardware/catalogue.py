@@ -184,11 +184,16 @@ def _has_size_and_cores(entry: CatalogueEntry, facts: Facts) -> bool:
     return any(_LEAST_SIZE_SHARE <= size_gib / nominal <= _MOST_SIZE_SHARE for nominal in entry.memory_gb)
 
 
+def bus_bandwidth_gb_s(clock_mhz: float, bus_bits: int) -> float:
+    """Return a memory bus's bandwidth. It makes two transfers a clock, for every GDDR and HBM as NVML counts it."""
+    return clock_mhz * bus_bits * 2 / 8000
+
+
 def _has_memory_clock(entry: CatalogueEntry, facts: Facts) -> bool:
     clock_mhz = number_of(facts, "memory_clock_mhz")
     if not clock_mhz or not entry.memory_bus_bits or not entry.memory_bandwidth_gb_s:
         return False
-    gb_s = clock_mhz * entry.memory_bus_bits * 2 / 8000  # two transfers a clock
+    gb_s = bus_bandwidth_gb_s(clock_mhz, entry.memory_bus_bits)
     return abs(gb_s / entry.memory_bandwidth_gb_s - 1) < 0.02
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from ctxcert.facts import Facts, known, number_of
 from ctxcert.v1.fact_pb2 import FACT_SOURCE_DERIVED, FACT_SOURCE_DRIVER
 from ctxcert_agent.hardware import cpu, nvml, pci
-from ctxcert_agent.hardware.catalogue import Catalogue
+from ctxcert_agent.hardware.catalogue import Catalogue, bus_bandwidth_gb_s
 from ctxcert_agent.hardware.host import HostView
 from ctxcert_agent.hardware.nvml import Unit, ask
 from ctxcert_agent.hardware.processes import BackendProcesses
@@ -113,8 +113,8 @@ def _describe_gpu(host: HostView, unit: Unit, catalogue: Catalogue) -> Facts:
     facts |= known(FACT_SOURCE_DRIVER, memory_clock_mhz=clock_mhz, memory_bus_bits=bits)
     if memory_error == nvml.NOT_SUPPORTED and not catalogue.variants(facts):
         return facts  # perhaps an integrated part that the catalogue lacks, so its figures cannot be used
-    if clock_mhz and bits:  # two transfers a clock, for every kind of GDDR and HBM as NVML counts it
-        facts |= known(FACT_SOURCE_DERIVED, memory_bandwidth_gb_s=round(clock_mhz * bits * 2 / 8000, 1))
+    if clock_mhz and bits:
+        facts |= known(FACT_SOURCE_DERIVED, memory_bandwidth_gb_s=round(bus_bandwidth_gb_s(clock_mhz, bits), 1))
     link = pci.PcieLink(
         generation=ask("DeviceGetMaxPcieLinkGeneration", gpu), width=ask("DeviceGetMaxPcieLinkWidth", gpu)
     )

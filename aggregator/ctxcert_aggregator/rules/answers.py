@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ctxcert.answers.lifecycle import carried_over, claim_of
-from ctxcert.answers.states import about, never_measured, voided
+from ctxcert.answers.states import about, never_measured, stale, voided
 from ctxcert.facts import text_of
 from ctxcert.v1 import answer_pb2 as pb
 from ctxcert.v1.answer_pb2 import Answer
@@ -38,7 +38,7 @@ def answer_of(stored: StoredRecord, *, current: bool) -> Answer:
         return voided(answer, pb.STATE_REVOKED, f"Certificate {record.sequence} was revoked: {stored.reason}")
     if stored.status != STATUS_VALID or not current:
         why = stored.reason or "the node or the policy no longer has it"
-        return voided(answer, pb.STATE_STALE, f"Certificate {record.sequence} is stale: {why}")
+        return stale(answer, why)
     return answer
 
 

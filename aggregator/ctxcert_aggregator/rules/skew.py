@@ -1,8 +1,17 @@
 """What an agent lacks for a job, and how that is told to people."""
 
+import functools
 from collections.abc import Iterable, Sequence
 
 from ctxcert.abilities import missing
+from ctxcert.v1.policy_pb2 import Profile
+from ctxcert_aggregator.judge.skew import needed_by
+
+
+@functools.lru_cache(maxsize=64)
+def needed_by_stored(profile: bytes) -> frozenset[str]:
+    """Return what a serialised profile needs. It is cached, since thousands of cells share a few profiles."""
+    return frozenset(needed_by(Profile.FromString(profile)))
 
 
 def missing_for_job(needed_by_profile: Iterable[str], lacked: Iterable[str], abilities: Iterable[str]) -> list[str]:

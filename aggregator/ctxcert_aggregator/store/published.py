@@ -15,7 +15,6 @@ from ctxcert.v1.certificate_service_pb2 import Ended
 from ctxcert.v1.identity_service_pb2 import ROLE_AGENT
 from ctxcert.v1.policy_pb2 import Profile
 from ctxcert.v1.record_pb2 import Record
-from ctxcert_aggregator.judge.skew import needed_by
 from ctxcert_aggregator.rules.answers import (
     StoredRecord,
     answer_of,
@@ -24,7 +23,7 @@ from ctxcert_aggregator.rules.answers import (
     say_too_old,
     unmeasured,
 )
-from ctxcert_aggregator.rules.skew import missing_for_job
+from ctxcert_aggregator.rules.skew import missing_for_job, needed_by_stored
 from ctxcert_aggregator.store import cells, counters, jobs, keys, records
 from ctxcert_aggregator.store.db.core import Sql, moment_or_none, ms, query, transaction
 from ctxcert_aggregator.store.nodes import last_hello, mark_changed
@@ -64,7 +63,7 @@ class _AgentLimits:
 
     def missing_for(self, cell: Cell, profile: Profile) -> list[str]:
         lacked = self._lacked.get((cell.id, profile.name), [])
-        return missing_for_job(needed_by(profile), lacked, self._abilities)
+        return missing_for_job(needed_by_stored(profile.SerializeToString()), lacked, self._abilities)
 
 
 def _latest_records(sql: Sql, clauses: str, *values: object) -> list[_Latest]:

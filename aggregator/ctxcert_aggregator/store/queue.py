@@ -1,16 +1,13 @@
 """Reading the queue: all that the scheduler needs to choose among the jobs."""
 
-import functools
 from datetime import datetime
 
 from ctxcert.abilities import abilities_of
 from ctxcert.v1.admin_service_pb2 import NODE_STATE_PAUSED
 from ctxcert.v1.agent_service_pb2 import Hello, Inventory
-from ctxcert.v1.policy_pb2 import Profile
-from ctxcert_aggregator.judge.skew import needed_by
 from ctxcert_aggregator.rules.jobs import still_ignores_windows
 from ctxcert_aggregator.rules.queue import Job, NodeStatus, OpenRun, Queue
-from ctxcert_aggregator.rules.skew import missing_for_job
+from ctxcert_aggregator.rules.skew import missing_for_job, needed_by_stored
 from ctxcert_aggregator.store import presence
 from ctxcert_aggregator.store.db.core import Sql, moment, moment_or_none, ms, query
 
@@ -41,12 +38,6 @@ def _node_statuses(sql: Sql) -> dict[str, NodeStatus]:
     return statuses
 
 
-@functools.lru_cache(maxsize=64)
-def _needed_by(profile: bytes) -> frozenset[str]:
-    """Return what a stored profile needs. It is cached, since thousands of jobs share a few profiles."""
-    return frozenset(needed_by(Profile.FromString(profile)))
-
-
 def _jobs(sql: Sql, now: datetime) -> list[Job]:
     statuses = _node_statuses(sql)
     running_series = {row.series_id for row in sql("SELECT series_id FROM runs WHERE ending IS NULL")}
@@ -55,6 +46,7 @@ def _jobs(sql: Sql, now: datetime) -> list[Job]:
         status = statuses[row.node]
         queued = moment(row.queued_ms)
         ignores_windows = row.ignores_windows and still_ignores_windows(failures=row.failures, queued=queued, now=now)
+        needed = needed_by_stored(row.profile)
         job = Job(
             id=row.id,
             node=row.node,
@@ -68,7 +60,7 @@ def _jobs(sql: Sql, now: datetime) -> list[Job]:
             needs_window=bool(row.needs_window),
             ignores_windows=bool(ignores_windows),
             outage=row.outage,
-            missing_abilities=missing_for_job(_needed_by(row.profile), row.lacked_abilities.split(), status.abilities),
+            missing_abilities=missing_for_job(needed, row.lacked_abilities.split(), status.abilities),
             unjudged=bool(row.unjudged) and row.series_id not in running_series,
             not_before=moment(row.not_before_ms),
             retry_reason=row.setback,
