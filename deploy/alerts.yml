@@ -20,7 +20,17 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.model }} on {{ $labels.node }} ({{ $labels.profile }}) serves less context than before"
-          description: "`ctxcert compare` with its last two certificates shows what changed."
+          description: "The dashboard's note on the downgrade links the two records, and shows what changed."
+
+      - alert: CtxcertCertificateStale
+        # A day lets a nightly maintenance window pass. The range bridges a restart of the aggregator.
+        expr: max without (instance) (last_over_time(ctxcert_certificate_stale[30m])) == 1
+        for: 1d
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.model }} on {{ $labels.node }} ({{ $labels.profile }}) has been stale or revoked for a day"
+          description: "The dashboard and `ctxcert nodes list` say why its new measurement waits."
 
       - alert: CtxcertLongDeferred
         # The flag itself is raised after a day.

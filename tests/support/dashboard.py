@@ -14,16 +14,19 @@ from ctxcert.v1.agent_service_pb2 import BackendReport, Hello, Inventory
 from ctxcert.v1.certificate_pb2 import STATUS_STALE, STATUS_SUPERSEDED, STATUS_VALID
 from ctxcert.v1.identity_service_pb2 import ROLE_AGENT
 from ctxcert.v1.policy_pb2 import LEVEL_FULL, LEVEL_QUICK
+from ctxcert.v1.run_pb2 import Run
 from ctxcert.v1.sample_pb2 import Error
 from ctxcert_aggregator.config.file import AggregatorConfig
 from ctxcert_aggregator.rpc.admin import Admin
 from ctxcert_aggregator.scheduler.sessions import Session, Sessions
-from ctxcert_aggregator.store import jobs
+from ctxcert_aggregator.store import jobs, stays
 from ctxcert_aggregator.store.db.core import Store, insert, ms, new_id
 from ctxcert_aggregator.web import server
 from tests.support.network import free_port
 from tests.support.simulated_records import HOSTILE, record
 from tests.support.simulator import agentic
+
+RUN_STARTED = datetime(2026, 12, 24, 18, 30, tzinfo=UTC)
 
 
 def add_node(sql, name, silent=False, problem="", spooled=0, **labels):
@@ -113,6 +116,7 @@ class Dashboard(contextlib.AbstractContextManager):
         self.store = await self._stack.enter_async_context(Store(location))
         sessions = Sessions()
         await self.store.transact(fill)
+        await self.store.transact(lambda sql: stays.trace_old(sql, datetime.now(UTC)))
         profile = {"name": "agentic", "profile": agentic().SerializeToString()}
         await self.store.transact(lambda sql: insert(sql, "profiles", **profile))
         await jobs.queue_due(self.store, LEVEL_FULL, datetime.now(UTC))
@@ -147,7 +151,8 @@ class Dashboard(contextlib.AbstractContextManager):
 
 def _lease(sql):
     for job in sql("SELECT id FROM jobs WHERE node = 'running'"):
-        run = {"run": b"", "result_class": 1, "position": 0, "leased_ms": 0, "lease_ends_ms": 2**60}
+        run = {"run": Run(tier_tokens=8192).SerializeToString(), "result_class": 1, "position": 0}
+        run |= {"leased_ms": ms(RUN_STARTED), "lease_ends_ms": 2**60}
         insert(
             sql, "runs", id="run", node="running", job_id=job.id, series_id=sql("SELECT id FROM series")[0].id, **run
         )

@@ -16,7 +16,7 @@ from ctxcert_aggregator.report import charts, comparison_tables, figures, line_c
 from ctxcert_aggregator.report.table import Stressed
 
 _TEMPLATES = resources.files("ctxcert_aggregator.report") / "templates"
-_STYLE = (_TEMPLATES / "style.css").read_text("utf-8")
+STYLE = (_TEMPLATES / "style.css").read_text("utf-8")
 _SCRIPT = (_TEMPLATES / "expiry.js").read_text("utf-8")
 
 
@@ -26,10 +26,15 @@ def _digest(source: str) -> str:
     return f"'sha256-{base64.b64encode(digest).decode()}'"
 
 
-CONTENT_POLICY = (
-    f"default-src 'none'; style-src {_digest(_STYLE)}; script-src {_digest(_SCRIPT)}; img-src data:; "
-    "base-uri 'none'; form-action 'self'"
-)
+def content_policy(style: str) -> str:
+    """Return the policy of a page that has this style sheet."""
+    return (
+        f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(_SCRIPT)}; img-src data:; "
+        "base-uri 'none'; form-action 'self'"
+    )
+
+
+CONTENT_POLICY = content_policy(STYLE)
 
 
 def _as_text(value: object) -> object:
@@ -64,7 +69,7 @@ def environment(*packages: str) -> jinja2.Environment:
         waits=waits,
         marks=line_chart.MARKS,
         series_marks=line_chart.SERIES_MARKS,
-        style=Markup(_STYLE),
+        style=Markup(STYLE),
         script=Markup(_SCRIPT),
         policy=CONTENT_POLICY,
         version=__version__,

@@ -51,8 +51,8 @@ class History:
     """What earlier records say about a cell that is due under a profile."""
 
     has_valid_record: bool
-    model_has_records: bool  # on this node, of any cell
-    stale_records: int  # of the model, issued in the damping period
+    model_has_records: bool  # of any cell in its lineage
+    stale_records: int  # of its lineage, issued in the damping period
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,16 @@ def note(sql: Sql, act: Act, action: str, node: str = "", detail: str = "") -> N
     insert(sql, "audit", sequence=sequence, at_ms=ms(act.now), actor=act.actor, action=action, node=node, detail=detail)
 
 
+def ending_of(sql: Sql, node: str, record_number: int) -> Act | None:
+    """Return when and by whom a record was made stale or revoked, or None if the log does not say."""
+    where = "node = ? AND action IN ('certificate.stale', 'certificate.revoke') AND detail LIKE ?"
+    rows = sql(f"SELECT sequence, at_ms, actor FROM audit WHERE {where}", node, f"{record_number}: %")
+    if not rows:
+        return None
+    last = max(rows, key=lambda row: row.sequence)  # a stale record can still be revoked
+    return Act(moment(last.at_ms), last.actor)
+
+
 @query
 def latest(sql: Sql, limit: int, node: str) -> list[AuditEntry]:
     """Return the last entries, oldest first. An empty `node` means all nodes."""

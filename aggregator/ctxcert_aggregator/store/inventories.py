@@ -12,7 +12,7 @@ from ctxcert.v1.certificate_pb2 import STATUS_STALE
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.rules import staleness
 from ctxcert_aggregator.rules.staleness import Loss, MissingCell
-from ctxcert_aggregator.store import cells, jobs, nodes, records, runs
+from ctxcert_aggregator.store import cells, jobs, nodes, records, runs, stays
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.db.core import Sql, transaction
 from ctxcert_aggregator.store.rows import OF_CELL, CellRow
@@ -73,6 +73,7 @@ def _take(sql: Sql, node: str, inventory: Inventory, loss_rule: _LossRule, now: 
     for row in before:
         if row.cell_id not in reported:
             _apply_loss(sql, row, loss_rule(_as_missing(row), inventory), now)
+    stays.follow(sql, node, inventory, now)
     nodes.set_inventory(sql, node, inventory, now)
     runs.extend_lease(sql, node, now)
     outages_before = {row.cell_id: row.outage for row in before}

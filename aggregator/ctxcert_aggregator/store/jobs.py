@@ -11,9 +11,9 @@ from ctxcert.v1.policy_pb2 import LEVEL_FULL, Level, Profile
 from ctxcert_aggregator.rules import jobs as job_rules
 from ctxcert_aggregator.rules.jobs import History, JobState
 from ctxcert_aggregator.rules.labels import without_labels
-from ctxcert_aggregator.store import borrowings, coverage
+from ctxcert_aggregator.store import borrowings, coverage, stays
 from ctxcert_aggregator.store.db.core import Sql, insert, moment, moment_or_none, ms, new_id, transaction, update
-from ctxcert_aggregator.store.rows import OF_CELL, OF_MODEL, OF_PROFILE, JobRow, select, select_one
+from ctxcert_aggregator.store.rows import OF_CELL, OF_PROFILE, JobRow, select, select_one
 
 # Each cell and profile that has no job, and no record that is good enough for now. The record is looked up by a
 # subquery for each cell. With a join, PostgreSQL would also read the records of all the cells that are gone.
@@ -159,12 +159,12 @@ def queue_due(sql: Sql, level: Level.ValueType, now: datetime) -> None:
 
 
 def _history(sql: Sql, due: _DueCell, now: datetime) -> History:
-    model = (due.node, due.model, due.profile_name)
+    past = stays.past_of(due)
     is_valid = would_replace_valid_record(sql, due.node, due.cell_id, due.profile_name, now)
-    has_records = is_valid or bool(sql(f"SELECT 1 FROM records WHERE {OF_MODEL} LIMIT 1", *model))
+    has_records = is_valid or bool(sql(f"SELECT 1 FROM records WHERE {stays.OWN_PAST} LIMIT 1", *past))
     [recent] = sql(
-        f"SELECT count(*) AS stale FROM records WHERE {OF_MODEL} AND status = ? AND issued_ms > ?",
-        *model,
+        f"SELECT count(*) AS stale FROM records WHERE {stays.OWN_PAST} AND status = ? AND issued_ms > ?",
+        *past,
         STATUS_STALE,
         ms(now - job_rules.DAMPING_PERIOD),
     )

@@ -15,9 +15,9 @@ from ctxcert_aggregator.rules import outliers
 from ctxcert_aggregator.rules.flags import LastReport
 from ctxcert_aggregator.rules.queue import Queue
 from ctxcert_aggregator.rules.selection import selects
-from ctxcert_aggregator.store import coverage, queue, records, spots
+from ctxcert_aggregator.store import coverage, queue, records, spots, stays
 from ctxcert_aggregator.store.db.core import Sql, moment, moment_or_none, ms, query
-from ctxcert_aggregator.store.rows import OF_MODEL, NodeRow, RecordRow, select, typed
+from ctxcert_aggregator.store.rows import NodeRow, RecordRow, select, typed
 
 _ENOUGH_PEERS = 32  # for a median
 
@@ -40,6 +40,7 @@ class _Candidate(NamedTuple):
     hello: bytes
     node_is_removed: bool
     cell_exists: bool
+    lineage: int
 
 
 def _certificate(row: RecordRow, now: datetime) -> Certificate:
@@ -79,13 +80,11 @@ def _outlier_flags(sql: Sql, now: datetime, cell_id: str = "") -> dict[int, list
 
 
 def _last_speeds(sql: Sql, row: RecordRow) -> outliers.Speeds:
-    """Return the model's speeds before this record. They may be another cell's, since upgrades often slow a model."""
+    """Return the speeds before this record. They may be an earlier cell's, since upgrades often slow a model."""
     earlier = sql(
-        f"SELECT record FROM records WHERE {OF_MODEL} AND sequence < ? AND series_id <> ?"
+        f"SELECT record FROM records WHERE {stays.OWN_PAST} AND sequence < ? AND series_id <> ?"
         " ORDER BY sequence DESC LIMIT 1",
-        row.node,
-        row.model,
-        row.profile_name,
+        *stays.past_of(row),
         row.sequence,
         row.series_id,
     )
@@ -112,7 +111,8 @@ def certificates(sql: Sql, request: ListCertificatesRequest, now: datetime) -> l
 
 def _candidates(sql: Sql, where: str, *values: object) -> list[_Candidate]:
     rows = sql(
-        "SELECT records.*, hello, state, cells.backend FROM records JOIN nodes ON name = records.node"
+        f"SELECT records.*, hello, state, cells.backend, {stays.lineage_column('records')}"
+        " FROM records JOIN nodes ON name = records.node"
         " LEFT JOIN cells ON cells.node = records.node AND cells.cell_id = records.cell_id"
         f" WHERE {where} ORDER BY records.node, records.model, profile_name, sequence",
         *values,
@@ -123,26 +123,27 @@ def _candidates(sql: Sql, where: str, *values: object) -> list[_Candidate]:
             hello=row.hello,
             node_is_removed=row.state == NODE_STATE_REMOVED,
             cell_exists=row.backend is not None,
+            lineage=row.lineage,
         )
         for row in rows
     ]
 
 
 def _only_current(sql: Sql, candidates: list[_Candidate], now: datetime) -> list[_Candidate]:
-    """Keep the records of the profiles in force whose cell exists, or that are the last word on their model.
+    """Keep the records of the profiles in force whose cell exists, or that are the last word on their lineage.
 
-    This is not `find_predecessors`: a model's newest record stays listed even if its cell went back to an older one.
+    This is not `find_predecessors`: a lineage's newest record stays listed even if its cell went back to an older one.
     """
     in_force = {row.name for row in sql("SELECT name FROM profiles")}
     left_out = coverage.left_out(sql)
     newest = {}
     for candidate in candidates:
         row = candidate.row
-        newest[row.node, row.model, row.profile_name] = row.sequence
+        newest[row.node, row.model, candidate.lineage, row.profile_name] = row.sequence
     current = []
     for candidate in candidates:
         row = candidate.row
-        is_newest = newest[row.node, row.model, row.profile_name] == row.sequence
+        is_newest = newest[row.node, row.model, candidate.lineage, row.profile_name] == row.sequence
         is_last_word = is_newest and not candidate.node_is_removed and not has_expired(moment(row.expires_ms), now)
         is_in_force = row.profile_name in in_force and (row.node, row.profile_name) not in left_out
         if is_in_force and (candidate.cell_exists or is_last_word):
@@ -152,13 +153,13 @@ def _only_current(sql: Sql, candidates: list[_Candidate], now: datetime) -> list
 
 @query
 def certificate(sql: Sql, sequence: int, now: datetime) -> GetCertificateResponse:
-    """Return one certificate with its record, and the history of its node, model and profile."""
+    """Return one certificate with its record, and the history of its lineage under its profile."""
     row = records.find(sql, sequence)
     found = _certificate(row, now)
     found.record.ParseFromString(row.record)
     found.flags.extend(_outlier_flags(sql, now, row.cell_id).get(sequence, []))
-    statement = f"SELECT * FROM records WHERE {OF_MODEL} ORDER BY sequence DESC"
-    history = select(sql, RecordRow, statement, row.node, row.model, row.profile_name)
+    statement = f"SELECT * FROM records WHERE {stays.OWN_PAST} ORDER BY sequence DESC"
+    history = select(sql, RecordRow, statement, *stays.past_of(row))
     return GetCertificateResponse(certificate=found, history=[_certificate(past, now) for past in history])
 
 

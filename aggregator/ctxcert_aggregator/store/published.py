@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from ctxcert.abilities import UNSTATED, abilities_of
-from ctxcert.answers.lifecycle import find_predecessors, has_expired, model_key
+from ctxcert.answers.lifecycle import has_expired, model_key
 from ctxcert.answers.purpose import for_first_agents
 from ctxcert.facts import text_of
 from ctxcert.v1.answer_pb2 import STATE_CERTIFIED, Answer
@@ -25,8 +25,9 @@ from ctxcert_aggregator.rules.answers import (
     say_too_old,
     unmeasured,
 )
+from ctxcert_aggregator.rules.lineage import find_own_predecessors
 from ctxcert_aggregator.rules.skew import missing_for_job, needed_by_stored
-from ctxcert_aggregator.store import cells, counters, coverage, jobs, keys, records
+from ctxcert_aggregator.store import cells, counters, coverage, jobs, keys, records, stays
 from ctxcert_aggregator.store.db.core import Sql, moment_or_none, ms, query, transaction
 from ctxcert_aggregator.store.nodes import last_hello, mark_changed
 
@@ -104,13 +105,17 @@ def _answers(sql: Sql, node: str, now: datetime) -> Iterator[Answer]:
         for latest in _latest_records(sql, f"AND records.node = ? AND {_CELL_EXISTS}", node, node)
     }
     past = _past_records(sql, node, now)
+    lineages = _lineages(sql, node, present, past)
     successions = {}
     for name in sorted(profiles.keys() | past.keys()):
         served = present if name in profiles else []  # no cell is served under a profile that was dropped
-        successions[name] = find_predecessors(
+        successions[name] = find_own_predecessors(
             cells={cell.id: model_key(cell.facts) for cell in served},
+            lineages=lineages,
             measured={cell.id for cell in served if (cell.id, name) in own},
-            past=[(model_key(stored.record.cell.facts), stored) for stored in past.get(name, [])],
+            past=[
+                (stored.record.cell.id, model_key(stored.record.cell.facts), stored) for stored in past.get(name, [])
+            ],
         )
     limits = _AgentLimits(sql, node)
     for cell in present:
@@ -132,6 +137,14 @@ def _answers(sql: Sql, node: str, now: datetime) -> Iterator[Answer]:
     for succession in successions.values():
         for stored in succession.gone:
             yield answer_of(stored, current=False)
+
+
+def _lineages(sql: Sql, node: str, present: Sequence[Cell], past: dict[str, list[StoredRecord]]) -> dict[str, int]:
+    """Return the lineages that are needed to pair the past records with the present cells, by cell id."""
+    if not past:
+        return {}
+    gone = {stored.record.cell.id for of_profile in past.values() for stored in of_profile}
+    return stays.lineages(sql, node, gone | {cell.id for cell in present})
 
 
 def _past_records(sql: Sql, node: str, now: datetime) -> dict[str, list[StoredRecord]]:

@@ -16,7 +16,7 @@ from ctxcert_aggregator.judge.evidence import PastRun
 from ctxcert_aggregator.judge.version import JUDGE_VERSION
 from ctxcert_aggregator.rules import jobs as job_rules
 from ctxcert_aggregator.rules.staleness import Reason
-from ctxcert_aggregator.store import jobs, records, runs, samples, series
+from ctxcert_aggregator.store import jobs, records, runs, samples, series, stays
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.db.core import WORK, Sql, Store, moment, ms, query, transaction
 from ctxcert_aggregator.store.rows import OF_PROFILE, JobRow, select
@@ -34,6 +34,7 @@ class _OldSeries(NamedTuple):
 @transaction
 def take_over(sql: Sql, now: datetime) -> None:
     """Have an earlier judge's records measured afresh. They stay valid, unless their own figures contradict them."""
+    stays.trace_old(sql, now)
     if not sql(f"SELECT 1 FROM series WHERE {_IS_OLD} LIMIT 1"):
         return
     from ctxcert_aggregator.judge import contradictions  # only once, and not for every `pick`

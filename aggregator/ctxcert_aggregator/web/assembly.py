@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from ctxcert.answers.lifecycle import find_predecessors, has_expired
+from ctxcert.answers.lifecycle import has_expired
 from ctxcert.v1.admin_service_pb2 import Job, Node
 from ctxcert.v1.certificate_pb2 import STATUS_VALID, Flag
 from ctxcert_aggregator.report.view import standing_of
+from ctxcert_aggregator.rules.lineage import find_own_predecessors
 from ctxcert_aggregator.store.overview import FleetSnapshot, Issued, RecordDetails
 from ctxcert_aggregator.web.fleet import Entry, FleetView, NodeView
 
@@ -47,24 +48,27 @@ def assemble(reading: Reading) -> FleetView:
         if node.name not in snapshot.unacknowledged_samples:  # it has been removed
             continue
         cells = cells_by_node[node.name]
+        lineages = snapshot.lineages.get(node.name, {})
         entries = []
         for profile in snapshot.profiles:
             if (node.name, profile) in snapshot.left_out:
                 continue
-            for cell, record in _with_records(cells, latest[node.name, profile], reading.now):
+            for cell, record in _with_records(cells, lineages, latest[node.name, profile], reading.now):
                 entries.append(_entry(reading, node, profile, cell, record))
         cells_per_model = Counter(cell.model for cell in cells)
         view = NodeView(
             node=node,
             unacknowledged_samples=snapshot.unacknowledged_samples[node.name],
-            entries=sorted(entries, key=lambda entry: entry.model),
+            entries=sorted(entries, key=lambda entry: (entry.model, entry.backend, entry.users)),
             twin_models={model for model, count in cells_per_model.items() if count > 1},
         )
         views.append(view)
     return FleetView(as_of=reading.now, profiles=snapshot.profiles, nodes=views)
 
 
-def _with_records(cells: Sequence[_Cell], latest: Sequence[Issued], now: datetime) -> list[tuple[_Cell, Issued | None]]:
+def _with_records(
+    cells: Sequence[_Cell], lineages: Mapping[str, int], latest: Sequence[Issued], now: datetime
+) -> list[tuple[_Cell, Issued | None]]:
     """Pair each cell of a node with the record that is shown for it under one profile.
 
     After an upgrade the new cell has no record yet, and the old cell's stale one says why. A model that is gone stays
@@ -72,8 +76,12 @@ def _with_records(cells: Sequence[_Cell], latest: Sequence[Issued], now: datetim
     """
     models = {cell.id: cell.model for cell in cells}
     own = {issued.cell_id: issued for issued in latest}
-    past = [(each.model, each) for each in latest if each.cell_id not in models and each.status != STATUS_VALID]
-    succession = find_predecessors(models, measured=own, past=past)
+    past = [
+        (each.cell_id, each.model, each)
+        for each in latest
+        if each.cell_id not in models and each.status != STATUS_VALID
+    ]
+    succession = find_own_predecessors(models, lineages, measured=own, past=past)
     pairs = [(cell, own.get(cell.id) or succession.predecessors.get(cell.id)) for cell in cells]
     for issued in succession.gone:
         if not has_expired(issued.expires_at, now):
@@ -88,15 +96,21 @@ def _entry(reading: Reading, node: Node, profile: str, cell: _Cell, issued: Issu
         model=cell.model,
         latency_tier=profile,
         backend=cell.backend,
+        users=reading.snapshot.users[profile],
         job=_job(node, cell.id, profile),
+        run=reading.snapshot.runs.get((node.name, cell.id, profile)),
     )
     if issued is None:
         return entry
     standing = standing_of(issued.status, issued.certified_context, issued.provisional_context)
     entry = replace(entry, standing=standing, sequence=issued.sequence, expires_at=issued.expires_at)
     if issued.status != STATUS_VALID:
-        return replace(entry, status_reason=issued.status_reason)
+        return replace(entry, status_reason=issued.status_reason, is_inherited=issued.cell_id != cell.id)
     details = reading.details[issued.sequence]
+    if details.downgrade:
+        entry = replace(
+            entry, downgraded_from=details.downgrade.claim, downgraded_from_sequence=details.downgrade.sequence
+        )
     return replace(
         entry,
         certified_context=issued.certified_context,
@@ -104,7 +118,7 @@ def _entry(reading: Reading, node: Node, profile: str, cell: _Cell, issued: Issu
         fits_context=details.fits_context,
         fits_is_limit=details.fits_is_limit,
         scope=details.scope,
-        downgraded_from=details.downgraded_from,
+        users=details.users,
         expiring=issued.expires_at - reading.now < EXPIRING,
         flags=reading.outlier_flags.get(issued.sequence, ()),
     )

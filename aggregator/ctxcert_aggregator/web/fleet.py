@@ -8,12 +8,25 @@ from ctxcert.text.units import format_fits
 from ctxcert.v1.admin_service_pb2 import NODE_STATE_PAUSED, Job, Node
 from ctxcert.v1.certificate_pb2 import Flag
 from ctxcert_aggregator.report.view import CERTIFIED, NOTHING, PROVISIONAL
+from ctxcert_aggregator.rules.jobs import STALE
 from ctxcert_aggregator.rules.outliers import SLOWER_THAN_BEFORE, SLOWER_THAN_PEERS
+from ctxcert_aggregator.store.history import Ended
+from ctxcert_aggregator.store.overview import RunSummary
 
 UNMEASURED = "unmeasured"
 STANDINGS = (CERTIFIED, PROVISIONAL, NOTHING, "stale", "expired", "revoked", UNMEASURED)
 # These flags are about one record, and are shown with its entry. Any other flag is shown with the node.
 OUTLIER_FLAGS = (SLOWER_THAN_PEERS, SLOWER_THAN_BEFORE)
+# A job has the cause "stale" whatever ended the record before it, and keeps it after its quick pass.
+_WHY_BY_STANDING = {
+    "stale": "stale",
+    "revoked": "revoked",
+    "expired": "expired",
+    UNMEASURED: "changed",
+    NOTHING: "retry",
+    PROVISIONAL: "confirming",
+    CERTIFIED: "renewal",
+}
 
 
 @dataclass(frozen=True)
@@ -25,9 +38,11 @@ class Entry:
     model: str
     latency_tier: str
     backend: str = ""  # as the agent's config names it; empty for a cell that is gone
+    users: int = 1  # of its record if that is valid, and else of its profile
     standing: str = UNMEASURED
     status_reason: str = ""
     sequence: int | None = None
+    is_inherited: bool = False  # its record is that of an earlier cell
     expires_at: datetime | None = None
     certified_context: int = 0
     provisional_context: int = 0
@@ -36,7 +51,9 @@ class Entry:
     scope: str = ""  # in words; empty unless its record is valid
     expiring: bool = False
     downgraded_from: int = 0
+    downgraded_from_sequence: int | None = None
     job: Job | None = None
+    run: RunSummary | None = None
     flags: Sequence[Flag] = ()
 
     @property
@@ -45,11 +62,37 @@ class Entry:
         return format_fits(self.fits_context, self.fits_is_limit)
 
     @property
+    def has_ended(self) -> bool:
+        """Whether its record is no longer valid."""
+        return self.standing in ("stale", "expired", "revoked")
+
+    @property
     def job_state(self) -> str | None:
         """Either "queued" or "running", or None if no job is due."""
         if self.job is None:
             return None
         return "queued" if self.job.waiting else "running"
+
+    @property
+    def job_reason(self) -> str:
+        """Why its job is due, in a word. It is empty if there is none."""
+        if self.job is None:
+            return ""
+        if self.job.cause != STALE:
+            return self.job.cause
+        if self.is_inherited:
+            return "changed"
+        return _WHY_BY_STANDING[self.standing]
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether a cell that is served has lost its record, and has no new one yet.
+
+        That goes on after an earlier cell's record has expired, and is no longer shown.
+        """
+        if not self.backend:
+            return False
+        return self.standing in ("stale", "revoked") or (self.standing == UNMEASURED and self.job_reason == "changed")
 
     @property
     def marks(self) -> set[str]:
@@ -64,6 +107,11 @@ class Entry:
         if self.flags:
             marks.add("outlier")
         return marks
+
+
+def ended_records(entries: Sequence[Entry]) -> list[Ended]:
+    """Return the records of these entries that are no longer valid."""
+    return [Ended(each.node, each.sequence, each.cell_id) for each in entries if each.sequence and each.has_ended]
 
 
 @dataclass(frozen=True)

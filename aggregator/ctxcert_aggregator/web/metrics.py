@@ -42,6 +42,9 @@ METRICS = {
     "certificate_downgraded": Gauge(
         _OF_MODEL, "1 while a valid record gives less than the measurement before it.", worse=max
     ),
+    "certificate_stale": Gauge(
+        _OF_MODEL, "1 from when a served cell's record went stale or was revoked, until it has a new one.", worse=max
+    ),
     "spot_check_timestamp_seconds": Gauge(("node", "model"), "When a spot check last gave evidence."),
     "models_omitted": Gauge((), f"Models without series of their own, since their node has over {MOST_MODELS}."),
     "node_flag": Gauge(("node", "flag"), "1 while the node has this flag."),
@@ -121,6 +124,7 @@ def _add_entry(values: _Values, entry: Entry) -> None:
     values.add("certified_context_tokens", entry.certified_context, *labels)
     values.add("provisional_context_tokens", entry.provisional_context, *labels)
     values.add("certificate_downgraded", 1 if entry.downgraded_from else 0, *labels)
+    values.add("certificate_stale", 1 if entry.is_stale else 0, *labels)
     if entry.fits_context:
         values.add("fits_context_tokens", entry.fits_context, *labels)
     if entry.expires_at and entry.standing not in ("stale", "revoked"):

@@ -8,11 +8,12 @@ from datetime import UTC, datetime
 from ctxcert.v1.admin_service_pb2 import ListCertificatesRequest, Node
 from ctxcert.v1.certificate_pb2 import STATUS_VALID, Flag
 from ctxcert.v1.identity_service_pb2 import ROLE_AGENT
-from ctxcert_aggregator.store import listings, overview
+from ctxcert_aggregator.store import history, listings, overview
 from ctxcert_aggregator.store.db.core import Store
+from ctxcert_aggregator.store.history import Ending
 from ctxcert_aggregator.store.overview import RecordDetails
 from ctxcert_aggregator.web.assembly import Reading, assemble
-from ctxcert_aggregator.web.fleet import OUTLIER_FLAGS, FleetView
+from ctxcert_aggregator.web.fleet import OUTLIER_FLAGS, Entry, FleetView, ended_records
 
 ListNodes = Callable[[], Awaitable[list[Node]]]
 
@@ -43,6 +44,14 @@ class FleetReader:
             now=now, nodes=self._nodes, snapshot=snapshot, details=self._details, outlier_flags=self._outlier_flags
         )
         return await asyncio.to_thread(assemble, reading)
+
+    async def endings(self, entries: Sequence[Entry]) -> dict[int, Ending]:
+        """Return what became of the records of those entries that have no valid one, by the records' numbers."""
+        ended = ended_records(entries)
+        found: dict[int, Ending] = {}
+        for start in range(0, len(ended), _RECORDS_AT_ONCE):
+            found |= await history.endings(self._store, ended[start : start + _RECORDS_AT_ONCE])
+        return found
 
     async def _details_of(self, numbers: Sequence[int]) -> dict[int, RecordDetails]:
         """Return the details of some records. They never change, so only those of new records are read."""

@@ -8,11 +8,11 @@ from aiohttp.typedefs import Handler
 
 from ctxcert.errors import ConfigError
 from ctxcert.text.printable import printable
-from ctxcert_aggregator.report.html import CONTENT_POLICY
 from ctxcert_aggregator.store.db.core import Refused, Store, StoreFailed
 from ctxcert_aggregator.web import guard, pace
-from ctxcert_aggregator.web.pages import Pages, render, wants_json
+from ctxcert_aggregator.web.pages import Pages, wants_json
 from ctxcert_aggregator.web.reader import FleetReader, ListNodes
+from ctxcert_aggregator.web.rendering import CONTENT_POLICY, render
 
 log = structlog.get_logger()
 
@@ -29,6 +29,7 @@ def application(store: Store, list_nodes: ListNodes, token: str | None) -> web.A
             web.get("/api/cell", pages.cell),
             web.get("/certificate", pages.certificate),
             web.get("/api/certificate", pages.certificate),
+            web.get("/compare", pages.compare),
             web.get("/export", pages.export),
             web.get("/metrics", pages.metrics),
         ]

@@ -93,7 +93,7 @@ def find_predecessors(
 
     `cells` has the key of each cell that a node has now, by id, and `measured` has the ids of those with a record.
     `past` has the records of the cells that are gone, oldest first and each with its key. All are of one profile.
-    Answers to readers use `model_key`. The dashboard uses the model's name, since it keeps one row through any change.
+    Answers to readers use `model_key`. The aggregator adds each cell's lineage, which tells two backends apart.
 
     No record speaks for two cells, and an older one for none: the last may have lowered its claim, or been revoked.
     """

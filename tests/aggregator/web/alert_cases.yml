@@ -57,3 +57,28 @@ tests:
       - expr: count(ALERTS{alertstate="firing"})
         eval_time: 2h
         exp_samples: [{ labels: "{}", value: 5 }]
+  # A day and a half. The second replica says the same, and nothing is scraped for ten minutes of `restarted`.
+  - interval: 5m
+    input_series:
+      - { series: 'ctxcert_certificate_stale{instance="a",node="fine"}', values: "0x432" }
+      - { series: 'ctxcert_certificate_stale{instance="a",node="overnight"}', values: "1x200 0x231" }
+      - { series: 'ctxcert_certificate_stale{instance="a",node="twice"}', values: "1x200 0 1x230" }
+      - { series: 'ctxcert_certificate_stale{instance="a",node="stuck"}', values: "1x432" }
+      - { series: 'ctxcert_certificate_stale{instance="b",node="stuck"}', values: "1x432" }
+      - { series: 'ctxcert_certificate_stale{instance="a",node="restarted"}', values: "1x200 stale _ 1x229" }
+      - { series: 'ctxcert_certificate_stale{instance="a",node="measured"}', values: "1x320 0x111" }
+    promql_expr_test:
+      - expr: ALERTS{alertname="CtxcertCertificateStale",alertstate="firing"}
+        eval_time: 23h
+        exp_samples: []
+      - expr: count by (node) (max_over_time(ALERTS{alertname="CtxcertCertificateStale",alertstate="firing"}[36h]))
+        eval_time: 36h
+        exp_samples:
+          - { labels: '{node="stuck"}', value: 1 }
+          - { labels: '{node="restarted"}', value: 1 }
+          - { labels: '{node="measured"}', value: 1 }
+      - expr: count by (node) (ALERTS{alertname="CtxcertCertificateStale",alertstate="firing"})
+        eval_time: 36h
+        exp_samples:
+          - { labels: '{node="stuck"}', value: 1 }
+          - { labels: '{node="restarted"}', value: 1 }

@@ -38,6 +38,7 @@ def test_an_upgraded_cell_says_why_it_is_stale_why_it_waits_and_what_it_had(trou
         "state": "queued",
         "level": "quick",
         "cause": "stale",
+        "reason": "changed",
         "waiting": "the node is not connected",
     }
     assert (page["cell"], page["verdict"]) == (cell, "Not certified: this record is stale.")

@@ -229,6 +229,24 @@ MIGRATIONS = {
         "CREATE INDEX records_by_profile ON records (node, cell_id, profile_name, sequence)",
         "DROP INDEX latest_records_by_cell",
     ),
+    "keep_lineages": (
+        # A cell's time in a lineage, which is numbered within its node. `last_record` is NULL until the cell leaves,
+        # and `latest` marks the last cell to have come. store/stays.py fills the table for an older store.
+        """CREATE TABLE stays (
+            node TEXT NOT NULL,
+            lineage INTEGER NOT NULL,
+            cell_id TEXT NOT NULL,
+            model TEXT NOT NULL,
+            backend TEXT NOT NULL,
+            cell BLOB NOT NULL,
+            since_ms BIGINT NOT NULL,
+            latest INTEGER NOT NULL,
+            last_record BIGINT,
+            PRIMARY KEY (node, cell_id, lineage)
+        )""",
+        "CREATE INDEX present_stays ON stays (node, lineage) WHERE last_record IS NULL",
+        "CREATE INDEX audit_by_node_and_action ON audit (node, action, sequence)",
+    ),
 }
 
 # Each table's primary key. A table comes after those that it refers to.
@@ -237,6 +255,7 @@ TABLES = {
     "tokens": "id",
     "nodes": "name",
     "cells": "node, cell_id",
+    "stays": "node, cell_id, lineage",
     "profiles": "name",
     "series": "id",
     "jobs": "id",
