@@ -4,14 +4,18 @@ A cell's own past is the records of its lineage. Downgrades, outliers, history a
 cell all come from there, so two backends of one model are never taken for each other.
 """
 
+import bisect
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
 from ctxcert.answers.lifecycle import Past, Succession, find_predecessors, setup_key
-from ctxcert.facts import changed_facts, text_of
+from ctxcert.facts import identifying_values, text_of
 from ctxcert.v1.cell_pb2 import Cell
+
+# An arrival is held against only this many of the departures before it, so that a long history costs no more for each.
+_RECENT_DEPARTURES = 32
 
 
 class Placed(NamedTuple):
@@ -99,6 +103,7 @@ def traced(cells: Sequence[OldCell], now: datetime) -> list[list[str]]:
     """Return the lineages of one node and model where no backend was noted. Each lists cell ids, the latest last."""
     departures = [departure for old in cells for departure in _departures(old)]
     arrivals = [arrival for old in cells for arrival in _arrivals(old, now)]
+    departures.sort(key=lambda departure: departure.at)
     arrivals.sort(key=lambda arrival: arrival.by)
     pairs = _paired_by_facts(departures, arrivals)
     lineages: list[list[str]] = []
@@ -130,6 +135,14 @@ def _arrivals(old: OldCell, now: datetime) -> list[Arrival]:
     return [Arrival(old.cell, time) for time in sorted(times)]
 
 
+class _Likeness(NamedTuple):
+    """What cells are compared by."""
+
+    kind: str | None  # of its backend
+    facts: frozenset[tuple[str, str | float]]
+    settings: frozenset[tuple[str, str | float]]
+
+
 class _Distance(NamedTuple):
     """How unlike a cell's successor another cell is. The lowest is the most like it."""
 
@@ -140,13 +153,21 @@ class _Distance(NamedTuple):
 def _paired_by_facts(departures: Sequence[Departure], arrivals: Sequence[Arrival]) -> dict[int, int]:
     """Return the departure that each arrival follows, by their positions. The most alike are paired first.
 
-    An arrival that is equally like several gets none: no past is better than another server's.
+    An arrival that is equally like several gets none: no past is better than another server's. Both are given
+    in order of time.
     """
+    cells = {each.cell.id: each.cell for each in departures} | {each.cell.id: each.cell for each in arrivals}
+    likenesses = {cell_id: _likeness(cell) for cell_id, cell in cells.items()}
     candidates: dict[tuple[_Distance, int], list[int]] = {}
     for new, arrival in enumerate(arrivals):
-        for old, departure in enumerate(departures):
-            if _may_follow(departure, arrival):
-                candidates.setdefault((_distance(departure, arrival), new), []).append(old)
+        after = likenesses[arrival.cell.id]
+        end = bisect.bisect_right(departures, arrival.by, key=lambda departure: departure.at)
+        for old in range(max(0, end - _RECENT_DEPARTURES), end):
+            departure = departures[old]
+            before = likenesses[departure.cell.id]
+            is_same_visit = departure.cell.id == arrival.cell.id and departure.at == arrival.by
+            if before.kind == after.kind and not is_same_visit:
+                candidates.setdefault((_distance(before, after, departure.reason), new), []).append(old)
     pairs = {}
     decided = set()
     taken = set()
@@ -161,20 +182,14 @@ def _paired_by_facts(departures: Sequence[Departure], arrivals: Sequence[Arrival
     return pairs
 
 
-def _may_follow(departure: Departure, arrival: Arrival) -> bool:
-    if text_of(departure.cell.facts, "backend") != text_of(arrival.cell.facts, "backend"):
-        return False
-    if departure.cell.id == arrival.cell.id:
-        return departure.at < arrival.by
-    return departure.at <= arrival.by
+def _likeness(cell: Cell) -> _Likeness:
+    facts = frozenset(identifying_values(cell.facts).items())
+    return _Likeness(kind=text_of(cell.facts, "backend"), facts=facts, settings=setup_key(cell.facts))
 
 
-def _distance(departure: Departure, arrival: Arrival) -> _Distance:
-    """A stale record's reason ends with the facts in which its backend's next cell differed."""
-    _, _, named = departure.reason.partition(": ")
-    changed = changed_facts(departure.cell, arrival.cell)
-    settings = setup_key(departure.cell.facts) ^ setup_key(arrival.cell.facts)
-    return _Distance(
-        reason_differs=named.split(", ") != changed,
-        changed_settings=len({name for name, _ in settings}),
-    )
+def _distance(before: _Likeness, after: _Likeness, reason: str) -> _Distance:
+    """Return how unlike two cells are. A stale record's reason ends with the facts in which the next cell differed."""
+    _, _, named = reason.partition(": ")
+    changed_facts = {name for name, _ in before.facts ^ after.facts}
+    changed_settings = {name for name, _ in before.settings ^ after.settings}
+    return _Distance(reason_differs=set(named.split(", ")) != changed_facts, changed_settings=len(changed_settings))

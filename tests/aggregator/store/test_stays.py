@@ -193,6 +193,16 @@ def test_postgresql_tells_twins_apart_too(tmp_path, postgres, keeps_stays):
     assert cells[SECOND]["ended_by"] == "(aggregator)"
 
 
+def test_a_long_history_of_two_alike_servers_is_traced(fleet):
+    def story(node):
+        for version in range(20):
+            facts = {"backend_version": str(version)}
+            node.is_certified({FIRST: node.record(**facts), SECOND: node.record(slots=4, **facts)})
+
+    with fleet(story) as dashboard:
+        assert history(dashboard, by_backend(dashboard)[SECOND]) == list(range(40, 0, -2))
+
+
 async def test_a_cell_that_left_without_a_record_is_forgotten_after_a_month(tmp_path):
     def story(sql):
         node = Node(sql, "gpu-1")

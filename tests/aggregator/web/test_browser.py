@@ -9,6 +9,7 @@ from playwright.sync_api import sync_playwright
 from ctxcert.text.printable import printable
 from ctxcert_aggregator.report import formats
 from ctxcert_aggregator.report.comparison import NAMES, Comparison
+from tests.support.changing_fleet import FIRST, Node, busy_fleet
 from tests.support.dashboard import Dashboard, large_fleet
 from tests.support.simulated_records import HOSTILE, finding, hostile_record, record
 from tests.support.tools import need
@@ -170,3 +171,94 @@ def test_a_thousand_nodes_by_keyboard(page, tmp_path):
         assert page.locator("h1").inner_text() == "Not certified: provisionally 16k tokens of context, not 32k."
         assert page.get_by_role("img", name="Cold first output by tier").is_visible()
         assert page.get_by_role("region", name="History").get_by_text("777 (shown)").is_visible()
+
+
+# The texts that reach past the right edge of the page, even where a box lets them be scrolled to.
+CUT_OFF = """selector => [...document.querySelectorAll(selector)]
+    .filter(each => each.getBoundingClientRect().right > document.documentElement.clientWidth + 1)
+    .map(each => each.textContent)"""
+A4_WIDTH = 718  # in CSS pixels, within margins of 1 cm
+
+
+@pytest.fixture(scope="module")
+def busy(tmp_path_factory):
+    with Dashboard(tmp_path_factory.mktemp("busy"), busy_fleet) as dashboard:
+        yield dashboard
+
+
+def check_nothing_is_cut_off(page, selector):
+    for width, media in ((360, "screen"), (1024, "screen"), (A4_WIDTH, "print"), (1900, "screen")):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.emulate_media(media=media)
+        assert page.locator(selector).first.is_visible()
+        assert page.evaluate(CUT_OFF, selector) == [], (width, media)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+@pytest.mark.long
+def test_an_operator_finds_the_nodes_that_serve_a_model_to_four_users(page, busy):
+    page.goto(f"{busy.url}?per_page=120")
+    page.get_by_role("textbox", name="Model").fill("coder-8b")
+    page.get_by_label("Certified for at least").fill("8k")
+    page.get_by_label("Users, at least").fill("4")
+    page.get_by_label("Sort by").select_option(label="most context")
+    with page.expect_navigation():
+        page.get_by_role("button", name="Filter").click()
+
+    # Of the odd nodes, the 20 that were upgraded are stale for four users. Of the even ones, gpu-2 has only 4k.
+    claims = [" ".join(text.split(",")[0].split()) for text in page.locator(".entry").all_inner_texts()]
+    assert claims == ["16k certified for 4 users"] * 80 + ["8k certified for 4 users"] * 40
+    assert page.get_by_text("Nodes 1 to 120 of 179").count() == 2
+    page.emulate_media(media="print")
+    said = "Only: model coder-8b; certified for at least 8k; at least 4 users."
+    assert page.locator("#filters").inner_text() == said
+
+
+@pytest.mark.long
+def test_the_overview_fills_a_wide_window_and_fits_a_phone_and_paper(page, busy):
+    page.goto(busy.url)
+    with page.expect_navigation():
+        page.get_by_role("link", name="All on one page").first.click()
+
+    check_nothing_is_cut_off(page, ".entry, .matrix tbody th")
+    assert page.locator(".matrix tbody tr").count() == 200
+    assert page.locator(".matrix").bounding_box()["width"] > 1800
+    page.emulate_media(media="print")
+    assert page.locator(".matrix .model").first.is_visible()
+
+
+@pytest.mark.long
+def test_a_node_with_sixty_models_shows_them_all(page, tmp_path):
+    def fill(sql):
+        node = Node(sql, "gpu-1")
+        node.serves({FIRST: [node.record(model=f"{'long' * 20}-{number}") for number in range(60)]})
+
+    with Dashboard(tmp_path, fill) as dashboard:
+        page.goto(dashboard.url)
+
+    check_nothing_is_cut_off(page, ".entry, .model")
+    assert page.locator(".model:visible").count() == 60
+
+
+@pytest.mark.long
+def test_a_downgrade_leads_to_what_changed_and_to_the_cells_own_history(page, busy):
+    page.goto(f"{busy.url}?node=gpu-1")
+    page.get_by_role("link", name="from 32k").click()
+    assert page.get_by_role("row", name="backend_version").inner_text().split()[1:] == ["b6100", "b6200"]
+
+    page.get_by_role("link", name="B: record").click()
+    history = page.get_by_role("region", name="History")
+    assert "backend_version: b6100 → b6200" in history.inner_text()
+    assert set(re.findall(r"http://\S+", history.inner_text())) == {FIRST}
+    check_nothing_is_cut_off(page, ".past td")
+
+
+@pytest.mark.long
+def test_a_record_for_several_users_prints_with_its_verdicts(page, busy):
+    page.goto(f"{busy.url}?node=gpu-2&model=coder-8b&min_users=4")
+    page.get_by_role("link", name="4k certified").click()
+    page.set_viewport_size({"width": A4_WIDTH, "height": 800})
+    page.emulate_media(media="print")
+
+    assert "For 4 users" in page.get_by_role("region", name="History").inner_text()
+    assert page.evaluate(CUT_OFF, "td") == []
