@@ -11,6 +11,7 @@ import pytest
 
 from ctxcert.v1.certificate_pb2 import STATUS_REVOKED, STATUS_STALE
 from ctxcert_aggregator.admin import state_dir
+from ctxcert_aggregator.store import upgrades
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.copying import copy_store
 from ctxcert_aggregator.store.db.core import Store
@@ -85,6 +86,23 @@ async def test_opening_an_old_store_fills_in_its_codes(old_store, release):
 
     async with Store(location):
         assert_has_codes(location)
+
+
+@pytest.mark.parametrize("release", ["0.2.0", pytest.param("0.2.0-postgres", marks=pytest.mark.long)])
+async def test_each_cell_of_an_old_store_gets_one_lineage(old_store, release):
+    """The added rows hold another cell's bytes, as damaged ones might, and must not keep the store from opening."""
+    location = old_store(release)
+    rows(location, "DELETE FROM cells WHERE model = 'old'")
+
+    async with Store(location) as store:
+        for _ in range(2):
+            await upgrades.take_over(store, ACT.now)
+
+    cells = "SELECT node, cell_id FROM records WHERE cell_id <> 'old' UNION SELECT node, cell_id FROM cells"
+    assert sorted(rows(location, "SELECT node, cell_id FROM stays")) == sorted(rows(location, cells))
+    present = rows(location, "SELECT node, cell_id, backend FROM stays WHERE last_record IS NULL")
+    assert present
+    assert sorted(present) == sorted(rows(location, "SELECT node, cell_id, backend FROM cells"))
 
 
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
