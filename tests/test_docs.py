@@ -125,7 +125,7 @@ def test_the_readmes_commands_run(tmp_path, scripted, stand_in):
         said += done.stdout
 
     assert ".venv/bin/ctxcert certify --demo\n" in said
-    assert "4k tokens (interactive). Scope: " in said
-    assert ". 8k failed clamp." in said
+    assert "4k tokens (profile interactive, one user). " in said
+    assert ". 8k failed: the server's context window is too small (gate clamp)." in said
     assert "| Provisional | 4k |" in said
     assert "provisionally 4k tokens of context, not 8k" in (tmp_path / "report.html").read_text()

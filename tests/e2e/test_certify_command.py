@@ -13,12 +13,10 @@ def test_the_last_line_says_what_passed_and_what_stopped_the_next_tier(scripted,
 
     verdict = result.stdout.splitlines()[-1]
     assert verdict.startswith(
-        "Provisional, not certified (raw, quick, quality_unchecked, unknown_facts): 1k tokens (test). "
+        "Provisional, not certified: 1k tokens (profile test, one user). "
+        "2k failed: the server's context window is too small (gate clamp). "
+        "The tier needs a window of 2048 tokens but the backend gives 1024; raise --ctx-size or lower --parallel. "
         "Scope: stable-context workload, one user, 16 output tokens, no contenox caller"
-    )
-    assert verdict.endswith(
-        ". 2k failed clamp. "
-        "The tier needs a window of 2048 tokens but the backend gives 1024; raise --ctx-size or lower --parallel."
     )
     for words in ("pass, screened", "fail: clamp", "not run", "--level full", "--fact NAME=VALUE"):
         assert words in result.stdout
@@ -108,7 +106,7 @@ def test_this_hosts_hardware_is_not_lent_to_a_backend_that_may_be_elsewhere(scri
         (["--demo"], "--demo and --url cannot be used together"),
         (["--url", "ftp://127.0.0.1"], "not a backend's address"),
         (["--url", "http://me:hunter2@127.0.0.1"], "must not hold credentials"),
-        (["--model", "scriptd"], "has no model 'scriptd'; pass --model with one of: scripted"),
+        (["--model", "scriptd"], "has no model 'scriptd'. To choose one, run:"),
         (["--state-dir", "/dev/null/state"], "cannot use the state directory"),
     ],
 )

@@ -16,7 +16,7 @@ def test_a_server_that_came_back_with_its_cache_off_fails(scripted, certify):
 
     assert (first.status, second.status) == (0, 1)
     assert second.tier(8192)["failed_gates"] == ["warm_state"]
-    assert "The stored samples are not used, since fresh turns at 8k failed warm_state." in second.stderr
+    assert "The stored samples are not used, since fresh turns at 8k failed the gate warm_state." in second.stderr
     assert not set(first.record["provenance"]["sample_ids"]) & set(second.record["provenance"]["sample_ids"])
 
 

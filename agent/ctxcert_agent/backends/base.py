@@ -45,6 +45,14 @@ class Think(enum.StrEnum):
     ON = "medium"  # some templates refuse "high", which is what contenox makes of "on"
 
 
+class ModelNotChosen(ConfigError):
+    """The backend has several models and none was named, or it lacks the one that was."""
+
+    def __init__(self, problem: str, models: Sequence[str]) -> None:
+        super().__init__(problem, f"pass --model with one of: {', '.join(models[:10])}")
+        self.models = models
+
+
 class Swapped(Failure):
     """The model's process came or went while it was being read. That is no change of its cell."""
 
@@ -134,6 +142,7 @@ class Backend(ABC):
 
     name: ClassVar[str]
     usual_port: ClassVar[int | None] = None
+    how_to_add_model: ClassVar[str] = "add one to it"
     counts_for_free: ClassVar[bool] = False  # if False, counting tokens takes a turn, which empties the cache
     has_one_slot: ClassVar[bool] = False  # if True, a run locks the backend's users out
     load_limit_ms: ClassVar[float] = 600_000
@@ -316,11 +325,12 @@ class Backend(ABC):
         Some servers answer for any name, so without this check a wrong name would certify the wrong model.
         """
         if not served:
-            raise Failure(ERROR_KIND_SETUP, f"{self.name} at {self.target.url} has no model")
+            raise Failure(ERROR_KIND_SETUP, f"{self.name} at {self.target.url} has no model; {self.how_to_add_model}")
         if not self.model and len(served) == 1:
             self.model = served[0]
         if self.model in served:
             return self.model
-        nearest = ", ".join(difflib.get_close_matches(self.model, served, n=10, cutoff=0))
-        problem = f"no model {self.model!r}" if self.model else "several models"
-        raise ConfigError(f"{self.name} at {self.target.url} has {problem}; pass --model with one of: {nearest}")
+        if not self.model:
+            raise ModelNotChosen(f"{self.name} at {self.target.url} has several models", served)
+        nearest_first = difflib.get_close_matches(self.model, served, n=len(served), cutoff=0)
+        raise ModelNotChosen(f"{self.name} at {self.target.url} has no model {self.model!r}", nearest_first)

@@ -18,11 +18,8 @@ def _addresses(backend: str | None) -> list[str]:
     return list(dict.fromkeys(url for url in urls if url))  # two kinds of backend may have the same usual port
 
 
-async def find_backend(target: Target) -> Target:
-    """Return the target with the address and kind of the one backend that is running.
-
-    Finding several is an error: a certification takes long, and a guess could spend that time on the wrong one.
-    """
+async def search(target: Target) -> tuple[list[Target], list[str]]:
+    """Return the target at each address that has a backend, with its kind; and for each other address, why not."""
     found = []
     misses = []
     for url in _addresses(target.backend):
@@ -30,12 +27,21 @@ async def find_backend(target: Target) -> Target:
         try:
             kind = await detect(candidate)
         except Failure as failure:
-            misses.append(str(failure))
+            misses.append(str(failure) if url in str(failure) else f"{url}: {failure}")
             continue
         if target.backend in (None, kind):
             found.append(replace(candidate, backend=kind))
         else:
             misses.append(f"{url} is {kind}")
+    return found, misses
+
+
+async def find_backend(target: Target) -> Target:
+    """Return the target with the address and kind of the one backend that is running.
+
+    Finding several is an error: a certification takes long, and a guess could spend that time on the wrong one.
+    """
+    found, misses = await search(target)
     if len(found) > 1:
         listed = ", ".join(f"{each.backend} at {each.url}" for each in found)
         raise ConfigError(f"several backends are running ({listed}); choose one with --url or --backend")

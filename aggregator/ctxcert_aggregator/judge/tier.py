@@ -122,3 +122,4 @@ class Finding:
     cause: str = ""  # a second sentence, when it is known why the evidence is missing
     code: str = ""  # one of the codes above: nothing more is measured here for the climbs that the gate stops
     bound: Bound | None = None  # for a figure that was held to its margin
+    problem: str = ""  # for a failure that the plain words in the gate's row do not describe

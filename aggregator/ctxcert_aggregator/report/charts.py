@@ -40,7 +40,7 @@ def contexts(view: RecordView) -> Markup:
         certified = figures.context(view.certified_context)
     bars.append(bar("Certified", certified, view.certified_context, "solid"))
     ticks = [format_tokens(tier.tokens) for tier in record.tiers]
-    return draw_bars("Context in tokens.", bars, left=80, right=92, ticks=ticks)
+    return draw_bars("Context in tokens.", bars, ticks=ticks)
 
 
 def has_curves(record: pb.Record) -> bool:
@@ -158,7 +158,7 @@ def quality(record: pb.Record) -> Markup:
         columns.append(_quality_column(name, tier.quality.total, failed="quality" in tier.failed_gates))
         points.append(_quality_point(name, tier.quality.total))
     chart = LineChart(
-        description="Share of probes answered rightly. " + " ".join(f"{point.title}." for point in points if point),
+        description="Share of probes answered correctly. " + " ".join(f"{point.title}." for point in points if point),
         columns=columns,
         series=[Series("first", points)],
         format_value="{:.0%}".format,
@@ -199,7 +199,7 @@ def reuse_near_claim(view: RecordView) -> dict[str, list[pb.Reuse]]:
 
 def reuse(rows: Sequence[pb.Reuse]) -> Markup:
     """Draw the prompt tokens that each kind of turn reused and recomputed."""
-    return draw_bars("Prompt tokens reused + recomputed.", [_reuse_bar(row) for row in rows], left=140, right=110)
+    return draw_bars("Prompt tokens reused + recomputed.", [_reuse_bar(row) for row in rows])
 
 
 def _reuse_bar(row: pb.Reuse) -> Bar:
@@ -212,7 +212,7 @@ def _reuse_bar(row: pb.Reuse) -> Bar:
 
 def phases(rows: Sequence[pb.Reuse]) -> Markup:
     """Draw where the time of each kind of turn went."""
-    return draw_bars("Turn time, by phase.", [_phases_bar(row) for row in rows], left=140, right=70)
+    return draw_bars("Turn time, by phase.", [_phases_bar(row) for row in rows])
 
 
 def _phases_bar(row: pb.Reuse) -> Bar:

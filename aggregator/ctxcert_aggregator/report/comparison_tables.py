@@ -4,14 +4,14 @@ import itertools
 from collections.abc import Callable
 
 from ctxcert.text.units import format_tokens
-from ctxcert.v1.record_pb2 import VERDICT_PASS, TierResult
+from ctxcert.v1.record_pb2 import VERDICT_FAIL, VERDICT_PASS, TierResult
 from ctxcert_aggregator.report import figures
 from ctxcert_aggregator.report.comparison import Comparison, changed_facts
 from ctxcert_aggregator.report.figures import ABSENT, CLIMBS, METRICS, TIMED_TURNS
-from ctxcert_aggregator.report.marks import WORSE, Change
+from ctxcert_aggregator.report.marks import BETTER, WORSE, Change
 from ctxcert_aggregator.report.pair import Pair, reached
 from ctxcert_aggregator.report.readings import CONTEXT, MEMORY, OVERALL, QUALITY, REACHED, TIME, Key, readings_of
-from ctxcert_aggregator.report.table import Row, Stressed, Table, figure_columns, text_columns
+from ctxcert_aggregator.report.table import Row, Stressed, Table, Welcome, figure_columns, text_columns
 
 _ARROW = "\N{RIGHTWARDS ARROW}"
 _MEMORY_NOTE = (
@@ -52,7 +52,11 @@ def _percent(key: Key, change: Change) -> str:
 
 def _marked(text: str, change: Change) -> str:
     marked = f"{text}, {change.mark}"
-    return Stressed(marked) if change.mark == WORSE else marked
+    if change.mark == WORSE:
+        return Stressed(marked)
+    if change.mark == BETTER:
+        return Welcome(marked)
+    return marked
 
 
 def _facts(comparison: Comparison) -> Table:
@@ -149,9 +153,12 @@ def _overall(comparison: Comparison) -> Table:
 def _outcome(tier: TierResult) -> str:
     if not tier.verdict:
         return "not in the ladder"
-    passed = [climb for climb in CLIMBS if figures.latency_of(tier, climb).verdict == VERDICT_PASS]
-    if len(passed) == 1 and not tier.failed_gates:
-        return f"only {passed[0]} passed"
-    if not tier.failed_gates and (coded := figures.coded_verdict(tier.gates)):
-        return coded
-    return figures.verdict_with_gates(tier.verdict, list(tier.failed_gates))
+    verdict = figures.verdict_with_gates(tier.verdict, list(tier.failed_gates))
+    if tier.verdict in (VERDICT_PASS, VERDICT_FAIL):
+        return verdict
+    # The warm turns go on above a tier at which the cold ones stopped. That must not read as better than a failure.
+    unfinished = [climb for climb in CLIMBS if figures.latency_of(tier, climb).verdict != VERDICT_PASS]
+    verdict = figures.coded_verdict(tier.gates) or verdict
+    if len(unfinished) == 1:
+        return f"not passed ({unfinished[0]} turns {verdict})"
+    return verdict

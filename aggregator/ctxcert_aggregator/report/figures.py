@@ -18,7 +18,7 @@ AT_LEAST = "\N{GREATER-THAN OR EQUAL TO}"
 # What a gate's code says in place of its verdict.
 FORECAST = "forecast"
 TOO_SMALL = "too_small"
-_CODE_WORDS = {"too_close": "too close to call", FORECAST: "not tried", TOO_SMALL: "too small"}
+_CODE_WORDS = {"too_close": "too close to the budget", FORECAST: "not tried", TOO_SMALL: "too small"}
 
 
 class TimedTurns(NamedTuple):

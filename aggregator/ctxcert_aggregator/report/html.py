@@ -13,7 +13,7 @@ from ctxcert.text.printable import printable
 from ctxcert.text.times import format_moment
 from ctxcert.text.units import format_tokens
 from ctxcert_aggregator.report import charts, comparison_tables, figures, line_chart, origin, regressions, tables, waits
-from ctxcert_aggregator.report.table import Stressed
+from ctxcert_aggregator.report.table import Stressed, Welcome
 
 _TEMPLATES = resources.files("ctxcert_aggregator.report") / "templates"
 _STYLE = (_TEMPLATES / "style.css").read_text("utf-8")
@@ -54,6 +54,7 @@ def environment(*packages: str) -> jinja2.Environment:
     )
     templates.filters.update(moment=format_moment, tokens=format_tokens)
     templates.tests.update(stressed=lambda value: isinstance(value, Stressed))
+    templates.tests.update(welcome=lambda value: isinstance(value, Welcome))
     templates.globals.update(
         charts=charts,
         comparison_tables=comparison_tables,

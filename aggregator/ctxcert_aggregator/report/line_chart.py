@@ -30,10 +30,9 @@ SERIES_MARKS = {
     "seventh": "triangle",
     "eighth": "square",
 }
-_WIDTH = 340
 _HEIGHT = 214
 # The edges of the area that holds the curves.
-_LEFT = 50
+_LEFT = 56
 _RIGHT = 336
 _TOP = 20
 _BOTTOM = 178
@@ -87,7 +86,7 @@ class LineChart:
 
 def draw_lines(chart: LineChart) -> Markup:
     """Draw a chart. Its axis is linear from 0, so that the distance to the limit is the headroom."""
-    root = svg.canvas(_WIDTH, _HEIGHT, chart.description)
+    root = svg.canvas(_HEIGHT, chart.description)
     ticks = _ticks(chart.top or _highest_value(chart))
     column_width = (_RIGHT - _LEFT) / max(1, len(chart.columns))
     centres = [_LEFT + column_width * (index + 0.5) for index in range(len(chart.columns))]

@@ -37,7 +37,7 @@ def _opening(view: RecordView) -> list[str]:
     record = view.record
     paragraphs = [view.explanation, view.scope] if view.has_ended else [view.scope, view.explanation]
     paragraphs += [f"{view.model} on {record.node}: {view.setting}.", view.validity]
-    paragraphs += [f"Not certifiable: {reservation.sentence}" for reservation in record.reservations]
+    paragraphs += [f"Cannot be certified: {reservation.sentence}" for reservation in record.reservations]
     paragraphs += [f"Flagged: {flag.sentence}" for flag in view.flags]
     paragraphs.append(view.support)
     paragraphs += record.remarks

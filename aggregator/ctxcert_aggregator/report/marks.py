@@ -205,7 +205,7 @@ def _context_mark(key: Key, old: Reading, new: Reading, a: Record, b: Record) ->
 
 
 def _was_too_close(tier: TierResult, key: Key) -> bool:
-    """Return whether a tier failed no gate and was too close to call, so that the next run may grant it."""
+    """Return whether a tier failed no gate and was too close to the budget, so that the next run may grant it."""
     if key.figure in CLIMBS:
         gates = figures.gates_of_climb(tier, key.figure)
         failed = figures.failed_gates(tier, key.figure)

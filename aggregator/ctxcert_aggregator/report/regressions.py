@@ -27,7 +27,7 @@ def sentence(pair: Pair, tolerance: float) -> str:
     if pair.caveats:
         sentences.append("Its context was not compared.")
     elif pair.b.claim < pair.a.claim:
-        sentences.append("The context that it lost was too close to call.")
+        sentences.append("The context that it lost was too close to the budget.")
     if unsettled := pair.unsettled(tolerance):
         sentences.append(f"Over the tolerance, but perhaps only noise: {_named(pair, unsettled)}.")
     return " ".join(sentences)

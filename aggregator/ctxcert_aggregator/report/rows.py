@@ -9,7 +9,7 @@ from ctxcert.v1 import record_pb2 as pb
 from ctxcert.v1.policy_pb2 import Profile
 from ctxcert_aggregator.judge.turn_kinds import CONFIRMED_BY, TIMED
 from ctxcert_aggregator.report import figures
-from ctxcert_aggregator.report.figures import CLIMBS, METRICS, TIMED_TURNS
+from ctxcert_aggregator.report.figures import CLIMBS, METRICS, TIMED_TURNS, Metric
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class TierRow:
     turns: str = ""
     missed: str = ""
     times: Sequence[pb.Percentiles] = ()  # one for each of METRICS
-    verdict: pb.Verdict.ValueType | None = None  # None for turns that only count towards another row's climb
+    verdict: pb.Verdict.ValueType | None = None  # None where another row of the climb has the verdict
     verdict_text: str = ""
     prompt_tokens: float | None = None
     completion_tokens: float | None = None
@@ -54,7 +54,7 @@ def budget_rows(profile: Profile) -> list[BudgetRow]:
     return rows
 
 
-def tier_rows(tier: pb.TierResult) -> list[TierRow]:
+def tier_rows(tier: pb.TierResult, profile: Profile) -> list[TierRow]:
     """Return a row for each kind of turn that was timed at a tier, or one row with the tier's verdict if none was.
 
     A climb that was not tried for a stated reason has a row too, beside those of the climb that went on.
@@ -65,10 +65,7 @@ def tier_rows(tier: pb.TierResult) -> list[TierRow]:
     for turns in TIMED_TURNS:
         latency = figures.latency_of(tier, turns)
         gates = figures.gates_of_climb(tier, turns)
-        row = TierRow(tier=name, probes=probes, turns=turns)
-        if turns in CLIMBS:
-            text = _verdict_text(latency.verdict, figures.failed_gates(tier, turns), gates, confirmed=latency.confirmed)
-            row = replace(row, verdict=latency.verdict, verdict_text=text)
+        row = _with_verdict(TierRow(tier=name, probes=probes, turns=turns), tier, profile)
         if latency.hits or latency.misses:
             rows.append(_with_figures(row, tier))
         elif turns in CLIMBS and figures.coded_verdict(gates):
@@ -77,6 +74,53 @@ def tier_rows(tier: pb.TierResult) -> list[TierRow]:
         return rows
     verdict_text = _verdict_text(tier.verdict, list(tier.failed_gates), tier.gates, confirmed=False)
     return [TierRow(tier=name, probes=probes, verdict=tier.verdict, verdict_text=verdict_text)]
+
+
+def _with_verdict(row: TierRow, tier: pb.TierResult, profile: Profile) -> TierRow:
+    """Give a row the verdict of its climb, unless other turns caused that. The row of those turns then has it."""
+    latency = figures.latency_of(tier, row.turns)
+    stopping = [gate for gate in figures.gates_of_climb(tier, row.turns) if _stops(gate, latency.verdict)]
+    own = [gate for gate in stopping if row.turns in _causes(gate, tier, row.turns, profile)]
+    if not own and row.turns not in CLIMBS:
+        return row
+    if stopping and not own:
+        others = dict.fromkeys(turns for gate in stopping for turns in _causes(gate, tier, row.turns, profile))
+        return replace(row, verdict_text=f"see {', '.join(others)}")
+    failed = list(dict.fromkeys(gate.gate for gate in own if gate.verdict == pb.VERDICT_FAIL))
+    text = _verdict_text(latency.verdict, failed, own, confirmed=latency.confirmed)
+    return replace(row, verdict=latency.verdict, verdict_text=text)
+
+
+def _stops(gate: pb.GateResult, verdict: pb.Verdict.ValueType) -> bool:
+    """Return whether a gate is a reason for its climb's verdict. Beside a failure, only failures are."""
+    if verdict == pb.VERDICT_FAIL:
+        return gate.verdict == pb.VERDICT_FAIL
+    return bool(gate.code)
+
+
+def _causes(gate: pb.GateResult, tier: pb.TierResult, turns: str, profile: Profile) -> list[str]:
+    """Return the kinds of turn, in the climb of these turns, whose times a gate did not pass.
+
+    A gate that is not about times gets the kind that the climb is named after.
+    """
+    climb = TIMED_TURNS[turns].timing.climb
+    kinds = [name for name, each in TIMED_TURNS.items() if each.timing.climb == climb]
+    named_kind = [name for name in kinds if name in CLIMBS]
+    metric = next((each for each in METRICS if each.gate == gate.gate), None)
+    if metric is None:
+        return named_kind
+    over = [name for name in kinds if _is_over_budget(metric, tier, name, gate, profile)]
+    if gate.verdict != pb.VERDICT_FAIL:
+        return over or named_kind
+    missed = [name for name in kinds if figures.latency_of(tier, name).misses]
+    return over or missed or named_kind
+
+
+def _is_over_budget(metric: Metric, tier: pb.TierResult, turns: str, gate: pb.GateResult, profile: Profile) -> bool:
+    """Return whether the figure that a gate went by is over the budget: the p95, or else how high that may be."""
+    times = metric.percentiles(tier, turns)
+    figure_ms = times.p95 if gate.verdict == pb.VERDICT_FAIL else times.p95_bound
+    return figure_ms > metric.budget_ms(profile, turns)
 
 
 def _with_figures(row: TierRow, tier: pb.TierResult) -> TierRow:

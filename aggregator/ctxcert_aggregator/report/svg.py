@@ -9,13 +9,14 @@ from markupsafe import Markup
 
 from ctxcert.text.printable import printable
 
+WIDTH = 340  # of every chart. A phone shows that at nearly full size, so the text stays readable.
 MOST_LABELS = 8  # along the horizontal axis
 
 
-def canvas(width: int, height: float, description: str) -> Element:
+def canvas(height: float, description: str) -> Element:
     """Return an empty chart. A screen reader reads the description in its place."""
     attributes = {
-        "viewBox": f"0 0 {width} {height:.0f}",
+        "viewBox": f"0 0 {WIDTH} {height:.0f}",
         "role": "img",
         "aria-label": printable(description),
         "class": "chart",

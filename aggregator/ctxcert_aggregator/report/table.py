@@ -16,6 +16,10 @@ class Stressed(str):
     """A value that should catch the eye."""
 
 
+class Welcome(str):
+    """A value that is good news."""
+
+
 @dataclass(frozen=True)
 class Table:
     title: str

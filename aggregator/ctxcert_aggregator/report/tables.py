@@ -71,7 +71,7 @@ def latency(view: RecordView) -> Table:
         " Prompt and completion are medians, in tokens."
     )
     if any(times.HasField("p95_bound") for row in view.tier_rows for times in row.times):
-        note += " In brackets is how high the true p95 may be; a tier is too close to call when that is over budget."
+        note += " In brackets is how high the true p95 may be. If that is over the budget, the tier is not certified."
     return Table("Latency by tier", columns, rows, note)
 
 
@@ -141,7 +141,7 @@ def reuse(view: RecordView) -> Table:
         rows.append((tier, figures.turn_name(row), str(row.count), figures.stable_context(row), *values))
     columns = text_columns("Tier", "Turn") + figure_columns("Count") + text_columns("Stable context")
     columns += figure_columns(*(column.heading for column in wanted))
-    note = f"Medians. {ABSENT} is a figure that the backend does not give."
+    note = f"Medians; a time is the p50, as in the latency table. {ABSENT} is a figure that the backend does not give."
     return Table("Reuse and phase times", columns, rows, note)
 
 

@@ -138,7 +138,7 @@ class RecordView:
 
     @property
     def tier_rows(self) -> list[TierRow]:
-        return [row for tier in self.record.tiers for row in rows.tier_rows(tier)]
+        return [row for tier in self.record.tiers for row in rows.tier_rows(tier, self.record.profile)]
 
     @property
     def gate_rows(self) -> list[GateRow]:

@@ -11,6 +11,7 @@ from ctxcert_aggregator.judge.climb.ladder import Check, Ladder, Rung, apply_gat
 from ctxcert_aggregator.judge.evidence import CLIMBS, Evidence
 from ctxcert_aggregator.judge.gates.table import GATES
 from ctxcert_aggregator.judge.maths.counting import Strictness
+from ctxcert_aggregator.judge.record.obstacle import why_failed
 from ctxcert_aggregator.judge.record.tiers import first_with_room
 from ctxcert_aggregator.judge.samples.waves import share_of_wave
 
@@ -53,7 +54,7 @@ def lowest_fault(ladder: Ladder) -> TierFailure | None:
 
 
 def _describe(rung: Rung, check: Check) -> TierFailure:
-    return TierFailure(rung.tokens, f"{format_tokens(rung.tokens)} {check.gate.name}: {check.finding.sentence}")
+    return TierFailure(rung.tokens, f"at {format_tokens(rung.tokens)}, {why_failed([check])}")
 
 
 def deserves_retry(record: Record) -> bool:

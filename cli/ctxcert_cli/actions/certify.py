@@ -17,11 +17,10 @@ from ctxcert.text.printable import printable
 from ctxcert.v1.control_service_pb2 import CertifyRequest, Progress
 from ctxcert.v1.record_pb2 import VERDICT_FAIL, VERDICT_PASS, Record
 from ctxcert.v1.sample_pb2 import ERROR_KIND_OUT_OF_TIME
-from ctxcert_agent.cells.discovery import find_backend
 from ctxcert_agent.target import Target
 from ctxcert_aggregator.judge.record.reservations import CUT_SHORT
 from ctxcert_aggregator.judge.record.tiers import is_too_small
-from ctxcert_cli.certify import certifiable, dry_run, local
+from ctxcert_cli.certify import certifiable, dry_run, first_run, local
 from ctxcert_cli.certify.request import Options, request_for, target_for
 from ctxcert_cli.certify.users import Outcome, certify_each, requests_for
 from ctxcert_cli.demo.setup import demo_target
@@ -29,7 +28,7 @@ from ctxcert_cli.terminal import output
 from ctxcert_cli.terminal.plan import print_plans
 from ctxcert_cli.terminal.printing import print_json, print_json_list
 from ctxcert_cli.terminal.progress import Display
-from ctxcert_cli.terminal.record import print_record
+from ctxcert_cli.terminal.record import print_record, reservation_lines, verdict_line
 from ctxcert_cli.terminal.signals import until_signalled
 
 
@@ -37,17 +36,26 @@ def certify(**options: Any) -> None:
     configure_logs("error")
     parsed = Options(**options)
     request = request_for(parsed)
-    if parsed.dry_run:
-        _plan_and_print(parsed, requests_for(request, parsed.users))
-    else:
-        sys.exit(certify_each(parsed, request, _certify_and_print))
+    with first_run.offering_models():
+        if parsed.dry_run:
+            _plan_and_print(parsed, requests_for(request, parsed.users))
+        else:
+            sys.exit(certify_each(parsed, request, _certify_and_print))
+
+
+def _checked_target(options: Options, request: CertifyRequest) -> Target:
+    """Return what is to be measured, unless contenox is missing or the options could never give what they ask."""
+    target = target_for(options)
+    if first_run.lacks_contenox(options, target):
+        raise asyncio.run(first_run.no_contenox(options, request.profile, target))
+    if options.require_certified:
+        certifiable.check_request(request, target)
+    return target
 
 
 def _certify_and_print(options: Options, request: CertifyRequest) -> Outcome:
     """Measure, print the record, and return it with the exit status."""
-    target = target_for(options)
-    if options.require_certified:
-        certifiable.check_request(request, target)
+    target = _checked_target(options, request)
     if options.report:  # refuse a bad name now, not after an hour of measuring
         output.format_of(options.report)
         output.check_writable(options.report)
@@ -62,7 +70,8 @@ def _certify_and_print(options: Options, request: CertifyRequest) -> Outcome:
     if options.as_json:
         if len(options.users or ()) <= 1:  # several records are printed together, as one list
             print_json(result)
-        click.echo(printable(result.summary), err=True)
+        for line in [*reservation_lines(result), verdict_line(result)]:
+            click.echo(printable(line), err=True)
     else:
         print_record(result)
     if options.fresh and result.interruption.kind == ERROR_KIND_OUT_OF_TIME:
@@ -76,9 +85,8 @@ def _certify_and_print(options: Options, request: CertifyRequest) -> Outcome:
 
 def _plan_and_print(options: Options, requests: list[CertifyRequest]) -> None:
     """Print the plan for each number of users."""
-    target = target_for(options)
-    if options.require_certified:
-        certifiable.check_request(requests[0], target)
+    target = _checked_target(options, requests[0])
+    target = asyncio.run(first_run.complete(options, requests[0].profile, target, Display(requests[0]).say))
     plans = [asyncio.run(dry_run.plan(target, request, options.state_dir)) for request in requests]
     if not options.as_json:
         print_plans(plans, options.max_time)
@@ -97,9 +105,8 @@ async def _measure(options: Options, target: Target, request: CertifyRequest, di
     async with contextlib.AsyncExitStack() as stack:
         if options.demo:
             target = await stack.enter_async_context(demo_target(target, request.profile, display.say))
-        elif not target.url:
-            target = await find_backend(target)
-            display.say(f"Found {target.backend} at {target.url}.")
+        else:
+            target = await first_run.complete(options, request.profile, target, display.say)
         return await local.certify(target, request, options.state_dir, on_progress)
 
 

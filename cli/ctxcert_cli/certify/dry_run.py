@@ -8,7 +8,6 @@ from ctxcert.errors import CannotMeasure
 from ctxcert.v1.control_service_pb2 import CertifyRequest
 from ctxcert.v1.plan_pb2 import Plan
 from ctxcert_agent.cells.describe import find_cell
-from ctxcert_agent.cells.discovery import find_backend
 from ctxcert_agent.config import Settings
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.target import Target
@@ -18,8 +17,6 @@ from ctxcert_aggregator.admin.plans import plan_for
 async def plan(target: Target, request: CertifyRequest, state_dir: Path) -> Plan:
     """Read the cell and the store, and return what the request would do."""
     target = replace(target, may_load=False)
-    if not target.url:
-        target = await find_backend(target)
     cache_dir = Settings(state_dir=state_dir, sources=[], labels={}, attended=True).cache_dir
     with tempfile.TemporaryDirectory(prefix="ctxcert-") as scratch:
         try:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from ctxcert.errors import CannotMeasure, ConfigError
+from ctxcert.errors import ConfigError
 from ctxcert.facts import declare
 from ctxcert.text.times import stamp
 from ctxcert.text.units import format_tokens
@@ -173,16 +173,11 @@ def _declared_facts(pairs: tuple[str, ...]) -> dict[str, str]:
 
 
 def _find_contenox(options: Options) -> Path | None:
-    """Return the contenox program, or None to measure without it. The demo goes on without one."""
+    """Return the contenox program, or None if it is left out or is not on PATH."""
     if options.raw:
         return None
     if found := shutil.which(options.contenox or "contenox"):
         return Path(found).absolute()
     if options.contenox:
         raise ConfigError(f"--contenox: {options.contenox} is not a program that can be run")
-    if options.demo and not options.chain and not options.agent:
-        return None
-    raise CannotMeasure(
-        "contenox is not on PATH. Pass --contenox PATH, or --raw to measure the backend directly, "
-        "which gives only a provisional record"
-    )
+    return None

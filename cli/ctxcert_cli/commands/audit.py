@@ -11,7 +11,14 @@ from ctxcert_cli.parsing.values import NUMBER
 
 @click.command(epilog="Example: ctxcert audit --node gpu-07")
 @click.option("--node", default="", help="Only the entries about this node.")
-@click.option("--limit", type=NUMBER, metavar="N", default=100, show_default=True, help="How many of the latest.")
+@click.option(
+    "--limit",
+    type=NUMBER,
+    metavar="N",
+    default=100,
+    show_default=True,
+    help="Show only this many of the latest entries.",
+)
 @admin_options
 def audit(**options: Any) -> None:
     """Show who joined, what was issued and revoked, and what admins did."""

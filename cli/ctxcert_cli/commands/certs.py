@@ -12,15 +12,20 @@ from ctxcert_cli.parsing.values import ANY_FOLDER, EXISTING_FILE, NUMBER
 
 @click.group(epilog="Example: ctxcert certs list")
 def certs() -> None:
-    """The fleet's certificates."""
+    """List, show, export, verify and revoke certificates, and manage their signing keys."""
 
 
 @certs.command(name="list", epilog="Example: ctxcert certs list --label rack=a --model 'qwen*'")
 @selector_options
-@click.option("--all", "everything", is_flag=True, help="Also those of cells, profiles and nodes that are gone.")
+@click.option(
+    "--all",
+    "everything",
+    is_flag=True,
+    help="Also list the certificates of cells, profiles and nodes that no longer exist.",
+)
 @admin_options
 def list_certs(**options: Any) -> None:
-    """List the latest certificate of each cell and profile. One that is not valid shows no figure."""
+    """List the latest certificate of each cell and profile. A certificate that is not valid shows no context."""
     run_action("ctxcert_cli.actions.certs.manage:list_certs", options)
 
 
@@ -34,17 +39,21 @@ def show(**options: Any) -> None:
 
 @certs.command(epilog="Example: ctxcert certs revoke 42 --reason 'a fan had failed'")
 @click.argument("number", type=NUMBER)
-@click.option("--reason", required=True, help="Why. It is kept with the certificate and in the audit log.")
+@click.option(
+    "--reason", required=True, help="Why it is revoked. This is kept with the certificate and in the audit log."
+)
 @admin_options
 def revoke(**options: Any) -> None:
-    """Withdraw a certificate and its evidence. The cell is measured afresh, unless its node is paused."""
+    """Withdraw a certificate and its evidence. The cell is measured again, unless its node is paused."""
     run_action("ctxcert_cli.actions.certs.manage:revoke", options)
 
 
 @certs.command(epilog="Example: ctxcert certs export 42 --output 42.json")
 @click.argument("number", type=NUMBER)
 @click.option("--output", type=click.Path(dir_okay=False, path_type=Path), help="The file to write. [default: stdout]")
-@click.option("--state-dir", type=ANY_FOLDER, help="That of an aggregator, an admin's login or `ctxcert certify`.")
+@click.option(
+    "--state-dir", type=ANY_FOLDER, help="The state directory of an aggregator, an admin's login or `ctxcert certify`."
+)
 def export(**options: Any) -> None:
     """Write a record with all of its evidence, signed."""
     run_action("ctxcert_cli.actions.certs.export:export", options)
@@ -54,7 +63,7 @@ def export(**options: Any) -> None:
     epilog="""\b
 Example: ctxcert certs verify 42.json --keys keys.pem
 
-Exit status: 0 it holds, 1 it is refused or has ended, 2 wrong usage."""
+Exit status: 0 it is valid, 1 it is refused or has ended, 2 wrong usage."""
 )
 @click.argument("file", type=EXISTING_FILE)
 @click.option("--keys", type=EXISTING_FILE, required=True, help="The signing keys to trust, from `ctxcert certs keys`.")
@@ -64,7 +73,9 @@ def verify(**options: Any) -> None:
 
 
 @certs.command(name="keys", epilog="Example: ctxcert certs keys > keys.pem")
-@click.option("--state-dir", type=ANY_FOLDER, help="That of an agent, an aggregator, a login or `ctxcert certify`.")
+@click.option(
+    "--state-dir", type=ANY_FOLDER, help="The state directory of an agent, an aggregator, a login or `ctxcert certify`."
+)
 def list_keys(**options: Any) -> None:
     """Print the public keys that records are signed with, as PEM."""
     run_action("ctxcert_cli.actions.certs.keys:list_keys", options)
@@ -74,5 +85,5 @@ def list_keys(**options: Any) -> None:
 @click.option("--compromised", is_flag=True, help="Stop trusting the earlier keys, and sign every record again.")
 @admin_options
 def rotate_key(**options: Any) -> None:
-    """Sign new records with a new key. The old key vouches for it, and older records stay verifiable."""
+    """Sign new records with a new key. The old key signs the new one, and older records can still be verified."""
     run_action("ctxcert_cli.actions.certs.manage:rotate_key", options)

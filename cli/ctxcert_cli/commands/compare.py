@@ -39,5 +39,5 @@ Exit status: 0 compared, 1 not comparable or --fail-on-regression did not pass, 
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
 @records_option
 def compare(**options: Any) -> None:
-    """Set records side by side, and say what is better or worse than in the first (A)."""
+    """Compare records, and say what is better or worse than in the first one (A)."""
     run_action("ctxcert_cli.actions.compare:compare", options)

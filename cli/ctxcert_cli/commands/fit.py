@@ -51,14 +51,14 @@ def _list_devices(context: click.Context, _: click.Parameter, is_wanted: bool) -
     show_default=True,
     help="How the KV cache is stored.",
 )
-@click.option("--tiers", default="4k,8k,16k,32k,64k,128k", show_default=True, help="The windows to check.")
+@click.option("--tiers", default="4k,8k,16k,32k,64k,128k", show_default=True, help="The context sizes to check.")
 @catalogue_option
 @click.option("--json", "as_json", is_flag=True, is_eager=True, help="Print JSON.")
 def fit(**options: Any) -> None:
-    """Estimate by tier the memory that MODEL needs and its best possible decode speed.
+    """Estimate the memory that MODEL needs at each context size, and its best possible decode speed.
 
     MODEL is a GGUF file, a Hugging Face folder or a config.json. Only headers are read. The device is this
-    host's unless one is named. Fitting is not certification.
+    host's unless one is named. This is an estimate and certifies nothing.
 
     \b
     Examples:

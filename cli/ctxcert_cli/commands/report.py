@@ -21,11 +21,16 @@ Examples:
 )
 @click.argument("record", metavar="[RECORD]", default="latest", type=RECORD)
 @click.option("-o", "--output", "path", type=ANY_FILE, help="The file to write. [default: stdout]")
-@click.option("--format", "format_name", type=click.Choice(FORMAT_NAMES), help="[default: by suffix, else html]")
+@click.option(
+    "--format",
+    "format_name",
+    type=click.Choice(FORMAT_NAMES),
+    help="The report's format. [default: from the file's suffix, or html]",
+)
 @click.option("--list", "only_list", is_flag=True, help="List the records that `certify` has issued.")
 @records_option
 def report(**options: Any) -> None:
-    """Write a record up with its charts, as one HTML file that works offline; or as Markdown, CSV or JSON.
+    """Write a report of a record: one HTML file with charts, or Markdown, CSV or JSON.
 
     On a terminal, HTML goes to ctxcert-NUMBER.html unless --output names a file.
     """

@@ -16,11 +16,11 @@ Examples:
   ctxcert settings --model qwen3-8b --profile agentic --write
   ctxcert settings --check
 
-Exit status: 0 done, 1 no certificate or the files have drifted, 2 wrong usage or a bad file, 3 nobody answered."""
+Exit status: 0 done, 1 no certificate or the files differ, 2 wrong usage or a bad file, 3 no service answered."""
 )
-@click.option("--model", default="", metavar="NAME", help="The model. Needed where several are certified.")
-@click.option("--backend", default="", metavar="KIND", help="Only on this kind of backend.")
-@click.option("--profile", default="", metavar="NAME", help="The latency tier. Needed where there are several.")
+@click.option("--model", default="", metavar="NAME", help="The model. It is needed when several are certified.")
+@click.option("--backend", default="", metavar="KIND", help="Use only certificates for this kind of server.")
+@click.option("--profile", default="", metavar="NAME", help="The profile. It is needed when there are several.")
 @users_option
 @click.option("--write", is_flag=True, help="Edit contenox's files, show the change and keep a backup.")
 @click.option("--check", is_flag=True, help="Exit with 1 if contenox's files differ from the settings.")
@@ -28,9 +28,9 @@ Exit status: 0 done, 1 no certificate or the files have drifted, 2 wrong usage o
 @click.option(
     "--chars-per-token",
     type=CHARS_PER_TOKEN,
-    help="Allow for text this dense. Chinese needs 1 or less. [default: 2]",
+    help="The fewest characters per token to expect in your text. Chinese needs 1 or less. [default: 2]",
 )
 @reader_options
 def settings(**options: Any) -> None:
-    """Print, write or check the settings that hold contenox inside a certified window."""
+    """Print, write or check the settings that keep contenox within the certified context."""
     run_action("ctxcert_cli.actions.settings:settings", options)

@@ -11,7 +11,7 @@ from ctxcert_cli.parsing.values import DURATION, NUMBER
 
 @click.group(epilog="Example: ctxcert token create --uses 40 --ttl 1d")
 def token() -> None:
-    """Join tokens."""
+    """Create, list and revoke the tokens with which hosts, readers and admins join a fleet."""
 
 
 @token.command(
@@ -21,13 +21,21 @@ Examples:
   ctxcert token create --uses 40 --ttl 1d
   ctxcert token create --role admin --name dana"""
 )
-@click.option("--role", type=click.Choice(["agent", "reader", "admin"]), default="agent", show_default=True)
-@click.option("--uses", type=NUMBER, metavar="N", default=1, show_default=True, help="How many may join with it.")
-@click.option("--ttl", type=DURATION, default="1h", show_default=True, help="How long it lasts.")
-@click.option("--name", default="", help="The one name that it grants. Use this to let a node join again.")
+@click.option(
+    "--role",
+    type=click.Choice(["agent", "reader", "admin"]),
+    default="agent",
+    show_default=True,
+    help="What the holder joins as.",
+)
+@click.option(
+    "--uses", type=NUMBER, metavar="N", default=1, show_default=True, help="How many times the token can be used."
+)
+@click.option("--ttl", type=DURATION, default="1h", show_default=True, help="How long the token is valid.")
+@click.option("--name", default="", help="Allow only this name to join. Use this to let a node join again.")
 @admin_options
 def create(**options: Any) -> None:
-    """Print a join string: the aggregator's address, the pin of its CA, and a secret."""
+    """Print a join string: the aggregator's address, the fingerprint of its CA, and a secret."""
     run_action("ctxcert_cli.actions.token:create", options)
 
 
@@ -42,5 +50,5 @@ def list_tokens(**options: Any) -> None:
 @click.argument("token_id", metavar="ID")
 @admin_options
 def revoke(**options: Any) -> None:
-    """End a token early. Those who have joined with it stay."""
+    """Revoke a token. Anyone who has already joined with it keeps their access."""
     run_action("ctxcert_cli.actions.token:revoke", options)

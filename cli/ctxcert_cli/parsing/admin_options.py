@@ -31,10 +31,12 @@ _state_option = click.option(
     "--state-dir",
     type=ANY_FOLDER,
     default=default_admin_dir,
-    help="The aggregator's state directory, or one that `ctxcert login` filled. [default: whichever is here]",
+    help="The aggregator's state directory, or one that `ctxcert login` filled. [default: the one on this host]",
 )
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
-_node_option = click.option("--node", "nodes", multiple=True, metavar="PATTERN", help="Only these nodes.")
+_node_option = click.option(
+    "--node", "nodes", multiple=True, metavar="PATTERN", help="Only nodes whose name matches, such as 'gpu-*'."
+)
 _label_option = click.option(
     "--label",
     "labels",
@@ -44,7 +46,9 @@ _label_option = click.option(
     metavar="KEY=VALUE",
     help="Only nodes with this label.",
 )
-_model_option = click.option("--model", "models", multiple=True, metavar="PATTERN", help="Only these models.")
+_model_option = click.option(
+    "--model", "models", multiple=True, metavar="PATTERN", help="Only models whose name matches, such as 'qwen*'."
+)
 
 
 def admin_options(command: Command) -> Command:

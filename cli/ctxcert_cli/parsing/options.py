@@ -17,15 +17,15 @@ catalogue_option = click.option(
 
 RECORD_HELP = """\b
 A record is one of:
-  latest, previous  the last from `certify`, and that model's one before it
-  NUMBER            one of `certify`'s, or a certificate in a fleet
+  latest, previous  the last record of `certify`; the same model's record before it
+  NUMBER            a record of `certify`, or a certificate in a fleet
                     (where both exist, local:NUMBER or fleet:NUMBER)
   FILE, -           the JSON from `certify --json` or `certs show --json`"""
 
 records_option = click.option(
     "--state-dir",
     type=ANY_FOLDER,
-    help="That of `certify`, of the aggregator or of `ctxcert login`. [default: whichever is here]",
+    help="The state directory of `certify`, the aggregator or `ctxcert login`. [default: the one on this host]",
 )
 
 
@@ -41,16 +41,16 @@ users_option = click.option(
 
 def reader_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add the options that say whom to ask for certificates, and whom to trust."""
-    socket = click.option("--socket", type=ANY_FILE, help="An agent's socket.")
+    socket = click.option("--socket", type=ANY_FILE, help="Ask the agent that listens on this socket.")
     state_dir = click.option(
         "--state-dir",
         type=ANY_FOLDER,
-        help="That of an agent, an aggregator, a login or `ctxcert certify`. "
-        "[default: the first of these that is here]",
+        help="The state directory of an agent, an aggregator, a login or `ctxcert certify`. "
+        "[default: the first of these on this host]",
     )
     keys = click.option(
         "--keys",
         type=EXISTING_FILE,
-        help="Trust only these signing keys. [default: those of whoever answers]",
+        help="Trust only these signing keys. [default: the keys of the agent or aggregator that answers]",
     )
     return socket(state_dir(keys(command)))

@@ -1,4 +1,4 @@
-"""A record laid out for the terminal: the table of tiers, what failed, and the summary as the last line.
+"""A record laid out for the terminal: the table of tiers, what failed, and the verdict as the last line.
 
 The rows and figures are those of the reports. Only the layout is decided here.
 """
@@ -10,11 +10,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ctxcert.scope import summary_of
+from ctxcert.scope import scope_of, scope_sentence, users_in_words
 from ctxcert.text.printable import printable
 from ctxcert.text.units import format_ms, format_tokens
 from ctxcert.v1 import record_pb2 as pb
 from ctxcert.v1.sample_pb2 import Caller
+from ctxcert_aggregator.judge.record.obstacle import obstacle_of
 from ctxcert_aggregator.report import figures, rows, waits
 from ctxcert_aggregator.report.view import RecordView
 
@@ -26,8 +27,8 @@ _VERDICT_STYLES: dict[int | None, str] = {
 }
 
 
-def print_record(record: pb.Record, summary: str = "") -> None:
-    """Print a record. Pass another summary for one that has ended, since its own may say that it is certified."""
+def print_record(record: pb.Record, *, has_ended: bool = False) -> None:
+    """Print a record. One that has ended is not called certified."""
     view = RecordView(record, datetime.now(UTC))
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
@@ -35,11 +36,47 @@ def print_record(record: pb.Record, summary: str = "") -> None:
     console.print(_tier_table(view))
     for line in _notes(view):
         console.print(printable(line), soft_wrap=True)
-    console.print(printable(summary or summary_of(record)), style="bold", soft_wrap=True)
+    console.print(printable(verdict_line(record, has_ended=has_ended)), style="bold", soft_wrap=True)
+
+
+def verdict_line(record: pb.Record, *, has_ended: bool = False) -> str:
+    """Return what a record gives, what stopped the next tier, and the scope.
+
+    The record's own summary says the same, in the form that programs of release 0.2.0 can cut up.
+    """
+    scope = scope_of(record)
+    claim = _past_claim(record) if has_ended else _claim(record)
+    conditions = f"profile {record.latency_tier}, {users_in_words(scope.users)}"
+    return f"{claim} ({conditions}). {obstacle_of(record)} {scope_sentence(scope)}"
+
+
+def _claim(record: pb.Record) -> str:
+    if record.certified_context:
+        return f"Certified for {format_tokens(record.certified_context)} tokens"
+    if record.provisional_context:
+        return f"Provisional, not certified: {format_tokens(record.provisional_context)} tokens"
+    return "Nothing is certified"
+
+
+def _past_claim(record: pb.Record) -> str:
+    if record.certified_context:
+        return f"When issued, it gave {format_tokens(record.certified_context)} tokens"
+    if record.provisional_context:
+        return f"When issued, it gave {format_tokens(record.provisional_context)} tokens provisionally"
+    return "When issued, it gave nothing"
+
+
+def reservation_lines(record: pb.Record) -> list[str]:
+    return [f"Cannot be certified (reservation {each.code}): {each.sentence}" for each in record.reservations]
 
 
 def _tier_table(view: RecordView) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption="Times are p95.", caption_justify="left")
+    table = Table(
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        caption="Times are p95. Cold turns read the whole prompt; warm turns reuse the cache.",
+        caption_justify="left",
+    )
     table.add_column("Tier")
     table.add_column("Turns")
     for heading in ("Missed", "First\noutput", "Per\ntoken", "Turn", "Probes"):
@@ -84,7 +121,7 @@ def _notes(view: RecordView) -> list[str]:
     lines.append(view.support)
     lines += record.remarks
     lines.append(_contexts(view))
-    lines += [f"Not certifiable: {reservation.sentence}" for reservation in record.reservations]
+    lines += reservation_lines(record)
     return [line for line in lines if line]
 
 
@@ -96,10 +133,10 @@ def _tier_notes(record: pb.Record) -> list[str]:
     lines = []
     for tier in record.tiers:
         stopped = [row for row in rows.gate_rows(tier) if row.verdict in verdicts or row.was_not_tried]
-        lines += [f"{row.tier} {row.gate}: {row.sentence}" for row in stopped]
+        lines += [f"{row.tier} (gate {row.gate}): {row.sentence}" for row in stopped]
         if tier.set_aside:
             name = format_tokens(tier.tokens)
-            lines.append(f"{name}: {tier.set_aside} turns were set aside for other use of the backend.")
+            lines.append(f"{name}: {tier.set_aside} turns were not counted, because the server had other work.")
     return lines
 
 
@@ -116,7 +153,9 @@ def _new_sessions(sessions: list[pb.Reuse]) -> str:
 
 def _contexts(view: RecordView) -> str:
     contexts = view.contexts
-    line = f"Fits {contexts['fits']}, cold {contexts['cold']}, warm {contexts['warm']}"
+    line = (
+        f"Largest context: in memory {contexts['fits']}, cold turns {contexts['cold']}, warm turns {contexts['warm']}"
+    )
     if view.hardware_class:
         line += f" ({view.hardware_class})"
     return f"{line}."

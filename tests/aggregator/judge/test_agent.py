@@ -161,7 +161,8 @@ def test_an_agent_of_the_last_release_is_too_old_for_it():
 def test_tiers_that_are_too_small_do_not_end_the_ladder():
     record = Agent().certify(coding(1024, 2048, 4096, 8192, LOW))
 
-    assert (record.certified_context, record.obstacle) == (LOW, "That is the top of the ladder.")
+    assert record.certified_context == LOW
+    assert record.obstacle.startswith("That is the largest tier of this run; ")
     assert exit_status(record, 1024) == 0
 
 
@@ -252,7 +253,10 @@ def test_stored_trials_count_only_if_fresh_ones_agree():
 
     assert recheck(screened, Agent().carry_out)[1] is None
     _, disagreement = recheck(screened, Agent(right=lambda tier: 0).carry_out)
-    assert (disagreement.change, disagreement.sentence) == (Change.WORSE, "fresh turns at 32k failed tool_calls")
+    assert (disagreement.change, disagreement.sentence) == (
+        Change.WORSE,
+        "fresh turns at 32k failed the gate tool_calls",
+    )
 
 
 def test_stored_trials_that_failed_are_dropped_once_the_parser_is_fixed():

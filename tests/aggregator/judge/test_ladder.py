@@ -102,7 +102,10 @@ def test_cold_and_warm_climb_apart_and_the_smaller_is_certified():
     assert (record.cold_context, record.warm_context, record.certified_context) == (8192, 32768, 8192)
     assert record.tiers[-1].verdict == VERDICT_NOT_RUN
     assert record.summary.startswith("Certified for 8k tokens (agentic). Scope: ")
-    assert ". 16k failed first_output, turn. Cold first output was over 180 s" in record.summary
+    assert (
+        ". 16k failed: answers started too late (gates first_output, turn). Cold first output was over 180 s"
+        in record.summary
+    )
     assert record.confidence.startswith("At 8k, 5 of 5 cold, 65 of 65 warm and 20 of 20 history turns met their")
     assert "Warm turns alone held at 32k" in record.confidence
     assert "%" not in record.confidence
@@ -163,8 +166,8 @@ def test_an_easy_kind_of_probe_cannot_hide_the_loss_of_a_hard_one():
 
     record = certify(Model(right=right), agentic(1))
 
-    assert record.obstacle.startswith("4k failed quality. ")
-    assert "two-step probes were answered rightly" in record.obstacle
+    assert record.obstacle.startswith("4k failed: the model gave too many wrong answers (gate quality). ")
+    assert "two-step probes were answered correctly" in record.obstacle
 
 
 def test_a_kind_of_probe_that_the_model_cannot_do_is_said_to_be_left_out():

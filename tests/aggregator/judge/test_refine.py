@@ -43,7 +43,7 @@ def test_the_highest_step_inside_the_window_is_certified_after_the_tier_below():
     record = judge(evidence)
 
     assert (record.certified_context, tiers_of(record)) == (12 * K, [4, 8, 10, 12, 14, 16])
-    assert "14k failed clamp" in record.summary
+    assert "14k failed: the server's context window is too small (gate clamp)" in record.summary
     assert record.profile == refining()
     confirmed = [past.run.tier_tokens for past in evidence.runs if past.run.stage == STAGE_CONFIRM]
     assert confirmed.index(8 * K) < confirmed.index(12 * K)

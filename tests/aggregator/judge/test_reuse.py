@@ -82,7 +82,7 @@ def test_a_larger_tier_takes_back_what_looked_like_one_block(cache, tiers):
 
     truly_cached = 2 * K if cache == "2k" and tiers[0] == K else 0
     assert (record.cold_context, record.warm_context) == (16 * K, truly_cached)
-    assert "failed warm_state" in record.summary
+    assert "(gate warm_state)" in record.summary
 
 
 @pytest.mark.parametrize("quality", [True, False])

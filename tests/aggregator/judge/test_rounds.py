@@ -48,7 +48,7 @@ def test_a_figure_just_inside_its_budget_is_too_close_to_call_and_gets_the_tier_
     record = certify(noise=Noise(jitter=0.001), **{figure: 0.97})
 
     assert (record.certified_context, record.tiers[1].verdict) == (BELOW, VERDICT_INCONCLUSIVE)
-    assert record.obstacle.startswith("32k is too close to call. ")
+    assert record.obstacle.startswith("32k is too close to the budget to be certified (gate first_output). ")
     assert "was typically" in record.obstacle
     assert not record.tiers[1].failed_gates
 
@@ -181,7 +181,9 @@ def test_a_tier_that_is_sure_to_be_late_is_not_tried_and_is_said_to_be_forecast(
 
     assert (record.certified_context, record.tiers[2].cold.verdict) == (TOP, VERDICT_NOT_RUN)
     assert not evidence.at(2 * TOP, COLD)
-    assert record.obstacle.startswith("64k was not tried. Cold first output is forecast at ")
+    assert record.obstacle.startswith(
+        "64k was not tried: smaller tiers show that it would be too slow (gate first_output). Cold first output is "
+    )
     assert lowest_failure(ladder) is None  # a forecast ends no certificate
 
 

@@ -49,7 +49,8 @@ def test_six_slow_checks_in_a_day_fail_the_tier_that_has_no_room_for_them(eviden
 
 def test_the_sentence_gives_the_figure_and_what_to_look_for(evidence):
     assert judged(evidence, a_day_with(6, small_turn(4))).obstacle == (
-        "8k failed spot_checks. At 6 of 144 spot checks in a row a cold turn would have been late, and at most 5 may "
+        "8k failed: the server was too slow at some times of the day (gate spot_checks). "
+        "At 6 of 144 spot checks in a row a cold turn would have been late, and at most 5 may "
         "be. At the last, 2026-12-25 10:00 UTC, its time per token would have been 320 ms, against 100 ms. Look for "
         "other work on the host, throttling or a power limit at that time."
     )

@@ -105,7 +105,7 @@ def test_a_burst_is_watched_however_many_quick_turns_the_load_takes(least_load_s
 
     finding = stability.check(Tier.unreached(Evidence(known_cell(), used_profile, LEVEL_FULL, samples), 4096))
 
-    assert "may yet be a burst" in finding.sentence
+    assert "may only be temporary" in finding.sentence
     assert bool(finding.need) == asks_for_more
 
 
@@ -126,7 +126,7 @@ def test_a_jump_that_lasts_fails_inside_a_loose_budget(name, seeds):
         evidence = Node(profile(180_000, least_load_s=600)).measure(timed_by(RUNAWAY_TIMES[name], 0.1, seed))
 
         fault = outcomes.lowest_fault(climb_ladder(evidence))
-        assert "4k stability: Warm turn time rose from" in fault.reason
+        assert "at 4k, the server was not stable (gate stability). Warm turn time rose from" in fault.reason
         assert claim_of(judge(evidence)) == 0
 
 
@@ -141,7 +141,7 @@ def test_a_doubling_near_the_budget_fails_this_profile_only(figure):
     evidence = Node(profile(10_000)).measure(change)
 
     assert "stability" in judge(evidence).tiers[0].failed_gates
-    assert "as much again would pass the budget of 10 s" in judge(evidence).summary
+    assert "the same rise again would exceed the budget of 10 s" in judge(evidence).summary
     assert outcomes.lowest_fault(climb_ladder(evidence)) is None
 
 

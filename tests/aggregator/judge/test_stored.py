@@ -106,7 +106,7 @@ def test_a_small_context_that_is_now_lost_is_not_taken_for_one_block():
 def test_a_window_that_has_shrunk_disagrees():
     _, disagreement = recheck(screened(), at_depth(lambda sample: setattr(sample, "window_tokens", 4096)))
 
-    assert disagreement == stored.Disagreement(Change.WORSE, "fresh turns at 32k failed clamp")
+    assert disagreement == stored.Disagreement(Change.WORSE, "fresh turns at 32k failed the gate clamp")
 
 
 @pytest.mark.parametrize(

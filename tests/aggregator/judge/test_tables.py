@@ -74,7 +74,7 @@ def with_gate(monkeypatch, fails_from, **columns):
     def check(tier):
         return Finding(FAIL, "Too loud.") if tier.tokens >= fails_from else Finding(PASS, "Quiet.")
 
-    gates = (*GATES, Gate(name="noise", check=check, **columns))
+    gates = (*GATES, Gate(name="noise", problem="it was noisy", check=check, **columns))
     monkeypatch.setattr(ladder, "GATES", gates)
     monkeypatch.setattr(outcomes, "GATES", gates)
     return measure(Model(), agentic(2, quality=False), level=LEVEL_QUICK)
@@ -87,7 +87,7 @@ def test_a_gate_stops_the_climbs_that_its_row_names(monkeypatch, stops, cold, wa
     record = judge(with_gate(monkeypatch, 8192, stops=stops, retried=False, disproves_other_profiles=False))
 
     assert (record.cold_context, record.warm_context) == (cold, warm)
-    assert record.obstacle == "8k failed noise. Too loud."
+    assert record.obstacle == "8k failed: it was noisy (gate noise). Too loud."
 
 
 @pytest.mark.parametrize("retried", [True, False])
@@ -97,5 +97,5 @@ def test_a_gates_row_says_what_its_failure_means_to_a_fleet(monkeypatch, retried
 
     assert outcomes.deserves_retry(judge(evidence)) == retried
     assert outcomes.lowest_fault(ladder.climb_ladder(evidence)) == (
-        (4096, "4k noise: Too loud.") if disproves else None
+        (4096, "at 4k, it was noisy (gate noise). Too loud.") if disproves else None
     )

@@ -28,7 +28,9 @@ def test_a_valid_record_is_certified_in_every_format():
     view = finding()
 
     assert view.verdict == "Certified for 16k tokens of context, not 32k."
-    assert re.fullmatch(r"32k failed first_output, turn\. Cold first output .* looser profile\.", view.explanation)
+    assert re.fullmatch(
+        r"32k failed: .* \(gates first_output, turn\)\. Cold first output .* more time\.", view.explanation
+    )
     assert f"<h1>{view.verdict}</h1>" in formats.as_html(view)
     assert "| Certified | 16k |" in formats.as_markdown(view)
     assert {(row["standing"], row["certified_context"]) for row in rows_of(view)} == {("certified", "16384")}

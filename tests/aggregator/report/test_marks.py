@@ -167,7 +167,7 @@ def one_tier_less(gate, code=""):
 def test_a_lost_tier_is_noise_only_if_it_was_too_close_to_call():
     close = pair(record(), one_tier_less("turn", "too_close"))
 
-    assert regressions.sentence(close, 0.1).endswith("The context that it lost was too close to call.")
+    assert regressions.sentence(close, 0.1).endswith("The context that it lost was too close to the budget.")
     assert marks(record(), one_tier_less("turn"))["context reached"] == WORSE
 
 

@@ -67,6 +67,25 @@ def test_the_report_works_offline_and_its_curve_crosses_the_budget_where_the_ver
     assert paper(color_scheme="dark") != paper(media="print") == "rgb(255, 255, 255)"
 
 
+SMALLEST_CHART_TEXT_PX = """Math.min(...[...document.querySelectorAll("svg[role=img] text")].map(
+    text => parseFloat(getComputedStyle(text).fontSize) * text.getScreenCTM().a))"""
+HIDDEN_BY_SCROLLING = """[...document.querySelectorAll(".scroll")]
+    .filter(part => /fail|pass|better|worse/.test(part.innerText) && part.scrollWidth > part.clientWidth)
+    .map(part => part.ariaLabel)"""
+
+
+@pytest.mark.long
+def test_chart_text_is_readable_and_no_verdict_needs_scrolling_at_any_width(page, tmp_path):
+    comparison = Comparison(finding(), finding(record(slowness=2.2)))
+    for html in (formats.as_html(finding()), formats.comparison_as_html(comparison)):
+        show(page, tmp_path / "r.html", html)
+        for width in (340, 375, 760, 860, 1000, 1140):
+            page.set_viewport_size({"width": width, "height": 700})
+
+            assert page.evaluate(SMALLEST_CHART_TEXT_PX) >= 11, width
+            assert page.evaluate(HIDDEN_BY_SCROLLING) == [], width
+
+
 def test_every_record_of_a_full_comparison_has_curves_of_its_own_colour(page, tmp_path):
     baseline, second, *more = [finding(record(slowness=(1, 2.2)[index % 2])) for index in range(len(NAMES))]
     show(page, tmp_path / "r.html", formats.comparison_as_html(Comparison(baseline, second, more, tolerance=0.1)))

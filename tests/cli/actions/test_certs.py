@@ -24,8 +24,8 @@ def test_certs_show_calls_only_a_valid_record_certified(run, monkeypatch, status
 
     text = run("certs", "show", 1, "--state-dir", ".")[1]
 
-    assert f"{'When issued, it gave 16k' if ended else 'Certified for 16k tokens'} (agentic). Scope: " in text
-    assert ". 32k failed first_output" in text
+    assert f"{'When issued, it gave' if ended else 'Certified for'} 16k tokens (profile agentic, one user). " in text
+    assert ". 32k failed: answers started too late (gates first_output, turn). " in text
     assert ("Certified" in text, f"no longer holds. Certificate 1 is {ended}" in text) == (not ended, bool(ended))
 
 

@@ -43,8 +43,8 @@ RECORDS = {
 
 @pytest.fixture
 def printed(capsys):
-    def show(made, summary=""):
-        print_record(made, summary)
+    def show(made, **options):
+        print_record(made, **options)
         return capsys.readouterr().out
 
     return show
@@ -102,19 +102,31 @@ def test_terminal_markdown_and_html_agree(printed, name):
 
     contexts = {row[0]: row[1] for row in markdown_rows(markdown, "Context")}
     assert dict(re.findall(r'<dt>(\w+)</dt><dd class="figure">([^<]*)', page.partition("<template>")[0])) == contexts
-    assert f"\nFits {contexts['Fits']}, cold {contexts['Cold']}, warm {contexts['Warm']}" in terminal
+    assert "in memory {Fits}, cold turns {Cold}, warm turns {Warm}".format(**contexts) in terminal
 
 
 def test_a_fit_that_nothing_showed_is_unknown_and_not_zero(printed):
-    assert "\nFits unknown, cold none, warm none" in printed(without_a_turn())
+    assert "\nLargest context: in memory unknown, cold turns none, warm turns none" in printed(without_a_turn())
 
 
-def test_the_summary_is_the_last_line(printed):
+def test_the_verdict_is_the_last_line(printed):
     made = record()
-    made.reservations.add(code="quick", sentence="Level quick only screens.")
+    made.reservations.add(code="quick", sentence="It was short.")
 
-    assert printed(made).splitlines()[-2:] == ["Not certifiable: Level quick only screens.", made.summary]
-    assert printed(made, "It has ended.").splitlines()[-1] == "It has ended."
+    reservation, verdict = printed(made).splitlines()[-2:]
+
+    assert reservation == "Cannot be certified (reservation quick): It was short."
+    assert verdict.startswith(
+        "Certified for 16k tokens (profile agentic, one user). "
+        "32k failed: answers started too late (gates first_output, turn). Cold first output was "
+    )
+    assert printed(made, has_ended=True).splitlines()[-1].startswith("When issued, it gave 16k tokens (profile ")
+
+
+def test_release_0_2_0_can_still_cut_the_claim_off_the_stored_summary():
+    made = record()
+
+    assert made.summary.partition(f"({made.latency_tier}). ")[2].endswith(made.obstacle)
 
 
 def test_what_a_newer_release_adds_is_shown_everywhere(printed):

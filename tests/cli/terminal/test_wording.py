@@ -29,7 +29,7 @@ def outputs(capsys):
 
 
 def with_open_tiers():
-    """Return a record whose 8k is too close to call, and whose cold turns were not tried at 16k."""
+    """Return a record whose 8k is too close to the budget, and whose cold turns were not tried at 16k."""
     made = record()
     close, spared = made.tiers[1:3]
     close.verdict = close.warm.verdict = pb.VERDICT_INCONCLUSIVE
@@ -81,7 +81,7 @@ def test_tiers_that_are_too_close_to_call_or_not_tried_say_so(outputs):
     made = with_open_tiers()
 
     for text in outputs(made):
-        for words in ("too close to call: turn", "It may be 41.5 s.", "not tried: turn", "It needs 400 s."):
+        for words in ("too close to the budget: turn", "It may be 41.5 s.", "not tried: turn", "It needs 400 s."):
             assert words in text
     [warm] = [row for row in tables.latency(finding(made)).rows if row[:2] == ("8k", "warm")]
     assert warm[5].endswith(" (41.5 s)")
@@ -94,7 +94,9 @@ def test_a_tier_with_no_turns_at_all_is_not_tried_in_one_row():
     tier = pb.TierResult(tokens=8192, verdict=pb.VERDICT_NOT_RUN)
     tier.gates.add(gate="turn", verdict=pb.VERDICT_NOT_RUN, code="forecast", stops_cold=True)
 
-    assert [(row.turns, row.verdict_text) for row in rows.tier_rows(tier)] == [("", "not tried: turn")]
+    assert [(row.turns, row.verdict_text) for row in rows.tier_rows(tier, record().profile)] == [
+        ("", "not tried: turn")
+    ]
 
 
 def test_the_time_under_load_is_stated(outputs):

@@ -153,7 +153,7 @@ def _confirm(
         holding = climbs
         if not is_screened or not _is_confirmed(replace(tier, certifies=is_both)):
             holding = [climb for climb in climbs if costs.rounds_for_margin(tier, speeds, climb)]
-            outlook = "likely to pass" if holding == climbs else "likely to be too close to call"
+            outlook = "likely to pass" if holding == climbs else "likely to be too close to the budget"
             if not is_both:
                 outlook = f"{_NAMES[climbs[0]]} turns alone; {outlook}"
             work.append(_part(rung.tokens, "confirm", outlook, costs.confirming_s(tier, speeds, climbs)))

@@ -146,7 +146,7 @@ def _disagreement(rung: Rung, fresh: Tier, kinds: Sequence[Kind]) -> Disagreemen
             continue
         finding = gate.check(fresh)
         if finding and finding.verdict == FAIL:
-            return Disagreement(Change.WORSE, f"fresh turns {where} failed {gate.name}")
+            return Disagreement(Change.WORSE, f"fresh turns {where} failed the gate {gate.name}")
     for kind in kinds:
         name = label(TurnKind, kind)
         if count_misses(fresh.scored(kind)):

@@ -44,7 +44,7 @@ _PHRASE_TOKENS = 8
 
 _DEPTH_ADVICE = "try a higher KV precision, a newer backend or a model trained for longer contexts"
 _CACHE_ADVICE = (
-    "answers without a cache hit were sound, so the backend's prompt cache is at fault; upgrade the backend or "
+    "answers without a cache hit were good, so the backend's prompt cache is at fault; upgrade the backend or "
     "change how it caches"
 )
 
@@ -104,7 +104,7 @@ FAULTS = (
     ),
     Fault(
         shows_in=_is_rubbish,
-        words="were empty or rubbish",
+        words="were empty or nonsense",
         sound_share=0.002,
         advice=_DEPTH_ADVICE,
         other_kinds=(NEW_SESSION,),

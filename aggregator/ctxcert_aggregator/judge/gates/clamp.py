@@ -1,6 +1,7 @@
 """The gate `clamp`: the backend's window holds the tier, and no input or output is lost."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ctxcert.facts import number_of
 from ctxcert.messages import measured
@@ -14,12 +15,21 @@ from ctxcert_aggregator.judge.tier import Finding, Tier
 from ctxcert_aggregator.policy.profiles import has_several_users, users_of
 
 
+class _Loss(NamedTuple):
+    problem: str
+    figures: str
+
+
 def check(tier: Tier) -> Finding:
     samples = tier.samples()
-    causes = [cause for cause in (_narrow_window(tier), _first_loss(samples)) if cause]
-    if causes:
-        sentence = ", and ".join(causes)
-        return Finding(FAIL, f"{sentence[0].upper()}{sentence[1:]}; {_advice(tier)}.")
+    narrow_window = _narrow_window(tier)
+    loss = _first_loss(samples)
+    if loss and narrow_window:
+        return _failure(tier, f"{narrow_window}, and {loss.figures}", loss.problem)
+    if loss:
+        return _failure(tier, loss.figures, loss.problem)
+    if narrow_window:
+        return _failure(tier, narrow_window)
     for sample in samples:
         if completed(sample) and fills(sample):
             figures = f"{sample.prompt_tokens} prompt and {sample.output_cap_tokens} output tokens"
@@ -28,6 +38,10 @@ def check(tier: Tier) -> Finding:
         sentence = "The backend counts no tokens, so nothing shows that the tier was filled; make it report usage."
         return Finding(INCONCLUSIVE, sentence)
     return Finding(INCONCLUSIVE, "No turn filled the tier by the backend's count.")
+
+
+def _failure(tier: Tier, cause: str, problem: str = "") -> Finding:
+    return Finding(FAIL, f"{cause[0].upper()}{cause[1:]}; {_advice(tier)}.", problem=problem)
 
 
 def _advice(tier: Tier) -> str:
@@ -54,26 +68,28 @@ def _narrow_window(tier: Tier) -> str | None:
     return f"the tier needs a window of {tier.tokens} tokens but {whose} {min(windows)}"
 
 
-def _first_loss(samples: Sequence[Sample]) -> str | None:
+def _first_loss(samples: Sequence[Sample]) -> _Loss | None:
     for sample in samples:
         if loss := _loss(sample):
             return loss
     return None
 
 
-def _loss(sample: Sample) -> str | None:
+def _loss(sample: Sample) -> _Loss | None:
     """Say what a turn lost of its input or its output, if anything."""
     prompt = measured(sample, "prompt_tokens")
     if is_badly_sized(sample):
         return None
     if sample.error.kind == ERROR_KIND_OVERFLOW:
-        return f"the input overflowed: {sample.error.message}"
+        return _Loss("the server refused the prompt as too long", f"the input overflowed: {sample.error.message}")
     if not completed(sample) or prompt is None:
         return None
 
     if input_was_cut(sample):
-        return f"{sample.sent_tokens - prompt:.0f} of {sample.sent_tokens} prompt tokens were dropped without an error"
+        dropped = f"{sample.sent_tokens - prompt:.0f} of {sample.sent_tokens} prompt tokens"
+        return _Loss("the server cut the prompt", f"{dropped} were dropped without an error")
     output = measured(sample, "completion_tokens")
     if sample.ending == ENDING_LENGTH and output is not None and output < FULL_OUTPUT * sample.output_cap_tokens:
-        return f"the output was cut at {output:.0f} of {sample.output_cap_tokens} tokens"
+        cut = f"the output was cut at {output:.0f} of {sample.output_cap_tokens} tokens"
+        return _Loss("the server cut the answer", cut)
     return None

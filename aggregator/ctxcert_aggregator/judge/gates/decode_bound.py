@@ -21,4 +21,4 @@ def check(tier: Tier) -> Finding | None:
         return Finding(PASS, f"{figures}.")
     if not may_rule_out(tier.evidence, tier.tokens):
         return None
-    return Finding(FAIL, f"{figures}; try a smaller model or quantization, or a looser profile.")
+    return Finding(FAIL, f"{figures}; try a smaller model or quantization, or a profile that allows more time.")

@@ -24,9 +24,9 @@ _NAMES = {
     TimeFigure.TURN: "turn time",
 }
 _ADVICE = {
-    TimeFigure.FIRST_OUTPUT: "try a smaller model, a larger prefill batch or a looser profile",
-    TimeFigure.DECODE: "try a smaller model or quantization, or a looser profile",
-    TimeFigure.TURN: "try fewer output tokens, a smaller model or a looser profile",
+    TimeFigure.FIRST_OUTPUT: "try a smaller model, a larger prefill batch or a profile that allows more time",
+    TimeFigure.DECODE: "try a smaller model or quantization, or a profile that allows more time",
+    TimeFigure.TURN: "try fewer output tokens, a smaller model or a profile that allows more time",
 }
 _LARGE_RISE = 1.25
 

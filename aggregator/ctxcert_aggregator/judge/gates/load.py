@@ -22,7 +22,7 @@ def check(tier: Tier) -> Finding | None:
     if not tier.certifies or not least_ms:
         return None
     stretches = stretches_ms(tier)
-    limit = f"against a least time of {format_ms(least_ms)}"
+    limit = f"and the profile asks for at least {format_ms(least_ms)}"
     if max(stretches) >= least_ms:
         return Finding(PASS, f"The backend was kept busy for {format_ms(max(stretches))} without a pause, {limit}.")
     in_pieces = f"The backend was kept busy for {format_ms(sum(stretches))}"

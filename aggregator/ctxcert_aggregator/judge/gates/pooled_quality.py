@@ -61,7 +61,7 @@ class _Pooled:
 
     def figures(self, series: int) -> str:
         return (
-            f"{self.score.hits} of {self.score.count} {self.name} were answered rightly "
+            f"{self.score.hits} of {self.score.count} {self.name} were answered correctly "
             f"({noise.rate(self.score):.2f}) against a limit of {self.limit:.2f}, in {series + 1} measurements of "
             f"this cell; in this one, {self.own.hits} of {self.own.count}"
         )

@@ -50,7 +50,7 @@ class _Score:
 
     def figures(self) -> str:
         return (
-            f"{self.probes.hits} of {len(self.probes)} {self.name} were answered rightly "
+            f"{self.probes.hits} of {len(self.probes)} {self.name} were answered correctly "
             f"({self.probes.lowest_rate:.2f}) against a limit of {self.limit:.2f}; "
             f"at short context the model scores {self.own.lowest_rate:.2f}"
         )

@@ -79,9 +79,9 @@ def _worst(findings: Sequence[Finding | None]) -> Finding | None:
 
 
 def _why_passed(tier: Tier, here: Sequence[Incident], count: int) -> str:
-    sentences = [f"{count} turns ended without an error, and neither time nor memory ran away."]
+    sentences = [f"{count} turns ended without an error, and neither the times nor the memory kept growing."]
     if any(incident.cause == Cause.WENT_AWAY for incident in here):
-        sentences.append("The backend went away once, which is taken for a restart.")
+        sentences.append("The backend went away once, which is counted as a restart.")
     earlier = sum(errors.count for errors in tier.evidence.earlier_errors if errors.tier_tokens <= tier.tokens)
     if earlier:
         sentences.append(f"Clean turns have outweighed the cell's earlier errors ({earlier}).")
@@ -167,18 +167,18 @@ def _leak(tier: Tier) -> Finding | None:
         return None
     grew = (
         f"The backend's memory grew from {format_bytes(growth.start)} to {format_bytes(growth.end)} "
-        f"over {growth.turns} like turns"
+        f"over {growth.turns} similar turns"
     )
     advice = "lower the limits of its caches, or try another version of it"
     total = physics.memory_bytes(tier.cell)
     if total and growth.end >= _FULL_SHARE * total and growth.end - growth.start >= _FILLING_SHARE * total:
-        return Finding(FAIL, f"{grew}, which nearly fills the {format_bytes(total)} that there are; {advice}.")
+        return Finding(FAIL, f"{grew}, which nearly fills the {format_bytes(total)} available; {advice}.")
     if growth.beyond_checkpoints > CACHE_BYTES:
-        return Finding(FAIL, f"{grew}, and a cache may take {format_bytes(CACHE_BYTES)}; {advice}.")
+        return Finding(FAIL, f"{grew}, and the limit for a cache is {format_bytes(CACHE_BYTES)}; {advice}.")
     if growth.leaks_on_one_context:
         return Finding(FAIL, f"{grew}, and kept growing after {CHECKPOINT_TURNS} turns on one context; {advice}.")
     if growth.may_leak_on_one_context:
-        return _watch(tier, f"{grew}, and has shown no bound yet.")
+        return _watch(tier, f"{grew}, and has not stopped growing yet.")
     if total and _heads_for(growth, _FULL_SHARE * total):
         need = need_more(tier, COLD, 1) if len(tier.scored(COLD)) < _MOST_COLD_TURNS else None
         return Finding(INCONCLUSIVE, f"{grew}, and still grows with each new context; {advice}.", need)
@@ -213,7 +213,7 @@ def _runaway(tier: Tier) -> Finding | None:
     if usual is None:
         return None
     limit_ms = max(_RUNAWAY * usual, usual + _NOISE_MS)
-    return _slowed(tier, "turn time", times_ms, usual, limit_ms, f"{_RUNAWAY} times is the limit")
+    return _slowed(tier, "turn time", times_ms, usual, limit_ms, f"the limit is {_RUNAWAY} times the usual time")
 
 
 def _threat(tier: Tier, name: str, times_ms: Sequence[float], budget_ms: float) -> Finding | None:
@@ -221,7 +221,7 @@ def _threat(tier: Tier, name: str, times_ms: Sequence[float], budget_ms: float) 
     if usual is None:
         return None
     limit_ms = max(_THREAT * usual, usual + _NOISE_MS, (usual + budget_ms) / 2)
-    why = f"as much again would pass the budget of {format_ms(budget_ms)}"
+    why = f"the same rise again would exceed the budget of {format_ms(budget_ms)}"
     return _slowed(tier, name, times_ms, usual, limit_ms, why)
 
 
@@ -237,4 +237,4 @@ def _slowed(
     )
     if slowdown.has_lasted(_LOADS_TO_LAST * least_load_s(tier.profile) * 1000):
         return Finding(FAIL, f"{rose}, and {why}; check cooling, swap and the backend's cache.")
-    return _watch(tier, f"{rose}, which may yet be a burst.")
+    return _watch(tier, f"{rose}, which may only be temporary.")

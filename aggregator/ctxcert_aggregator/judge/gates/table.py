@@ -30,6 +30,7 @@ from ctxcert_aggregator.judge.turn_kinds import COLD, HISTORY, TIMED, WARM, WARM
 @dataclass(frozen=True, kw_only=True)
 class Gate:
     name: str  # as records give it
+    problem: str  # what a failure means, in plain words; it follows "2k failed:" in the verdict
     check: Callable[[Tier], Finding | None]  # None when it does not apply, or has nothing to say
     stops: Climb
     # Restarting the backend may fix it without changing the cell, so a fleet tries again if the first tier fails it.
@@ -38,11 +39,19 @@ class Gate:
     disproves_other_profiles: bool
 
 
+_LATENCY_PROBLEMS = {
+    TimeFigure.FIRST_OUTPUT: "answers started too late",
+    TimeFigure.DECODE: "answers were written too slowly",
+    TimeFigure.TURN: "answers took too long to finish",
+}
+
+
 def _latency_gates(kind: Kind) -> list[Gate]:
     """Return a timed kind's rows: `first_output`, `decode` and `turn`."""
     return [
         Gate(
             name=figure.value,
+            problem=_LATENCY_PROBLEMS[figure],
             check=partial(latency.check, kind=kind, figure=figure),
             stops=TIMED[kind].climb,
             retried=False,
@@ -54,7 +63,14 @@ def _latency_gates(kind: Kind) -> list[Gate]:
 
 def _spot_check_gate(climb: Climb) -> Gate:
     check = partial(spot_checks.check, climb=climb)
-    return Gate(name="spot_checks", check=check, stops=climb, retried=False, disproves_other_profiles=False)
+    return Gate(
+        name="spot_checks",
+        problem="the server was too slow at some times of the day",
+        check=check,
+        stops=climb,
+        retried=False,
+        disproves_other_profiles=False,
+    )
 
 
 def _stall_gates() -> list[Gate]:
@@ -65,7 +81,14 @@ def _stall_gates() -> list[Gate]:
         (partial(stalls.probes, climb=Climb.WARM), Climb.WARM),
     ]
     return [
-        Gate(name="stalls", check=check, stops=stops, retried=False, disproves_other_profiles=False)
+        Gate(
+            name="stalls",
+            problem="the server paused too often",
+            check=check,
+            stops=stops,
+            retried=False,
+            disproves_other_profiles=False,
+        )
         for check, stops in checks
     ]
 
@@ -75,16 +98,23 @@ def _stall_gates() -> list[Gate]:
 GATES = (
     Gate(
         name="fit",
+        problem="it does not fit in memory",
         check=fit.check,
         stops=Climb.BOTH,
         retried=False,
         disproves_other_profiles=True,
     ),
     Gate(
-        name="decode_bound", check=decode_bound.check, stops=Climb.BOTH, retried=False, disproves_other_profiles=False
+        name="decode_bound",
+        problem="the memory is too slow for this model",
+        check=decode_bound.check,
+        stops=Climb.BOTH,
+        retried=False,
+        disproves_other_profiles=False,
     ),
     Gate(
         name="fallback",
+        problem="the model is not on the expected device",
         check=fallback.check,
         stops=Climb.BOTH,
         retried=True,
@@ -92,6 +122,7 @@ GATES = (
     ),
     Gate(
         name="clamp",
+        problem="the server's context window is too small",
         check=clamp.check,
         stops=Climb.BOTH,
         retried=False,
@@ -99,6 +130,7 @@ GATES = (
     ),
     Gate(
         name="users",
+        problem="the server does not take that many users at once",
         check=users.check,
         stops=Climb.BOTH,
         retried=False,
@@ -106,6 +138,7 @@ GATES = (
     ),
     Gate(
         name="isolation",
+        problem="one user got another user's data",
         check=users.isolation,
         stops=Climb.BOTH,
         retried=False,
@@ -113,6 +146,7 @@ GATES = (
     ),
     Gate(
         name="agent_room",
+        problem="the agent's session did not reach the server in full",
         check=agent_room.check,
         stops=Climb.BOTH,
         retried=False,
@@ -120,6 +154,7 @@ GATES = (
     ),
     Gate(
         name="stability",
+        problem="the server was not stable",
         check=stability.check,
         stops=Climb.BOTH,
         retried=True,
@@ -128,6 +163,7 @@ GATES = (
     # Before the budgets, since a load is then also the reason why they are missed.
     Gate(
         name="warm_state",
+        problem="the model did not stay loaded",
         check=warm_state.stays_loaded,
         stops=Climb.WARM,
         retried=False,
@@ -137,6 +173,7 @@ GATES = (
     *_latency_gates(WARM),
     Gate(
         name="stability",
+        problem="the server became slower over time",
         check=stability.threat_to_budget,
         stops=Climb.WARM,
         retried=True,
@@ -144,6 +181,7 @@ GATES = (
     ),
     Gate(
         name="warm_state",
+        problem="the server reused too little of its prompt cache",
         check=warm_state.reuse,
         stops=Climb.WARM,
         retried=False,
@@ -154,6 +192,7 @@ GATES = (
     # Before the conversations, which take longer and leave another context in the cache.
     Gate(
         name="tool_calls",
+        problem="too many tool calls were wrong",
         check=tool_calls.check,
         stops=Climb.BOTH,
         retried=False,
@@ -161,6 +200,7 @@ GATES = (
     ),
     Gate(
         name="tool_calls",
+        problem="too many of one user's tool calls were wrong",
         check=users.tool_calls_of_each,
         stops=Climb.BOTH,
         retried=False,
@@ -172,6 +212,7 @@ GATES = (
     *_stall_gates(),
     Gate(
         name="quality",
+        problem="too many answers were unusable",
         check=answers.check,
         stops=Climb.BOTH,
         retried=False,
@@ -179,6 +220,7 @@ GATES = (
     ),
     Gate(
         name="quality",
+        problem="the model gave too many wrong answers",
         check=pooled_quality.check,
         stops=Climb.BOTH,
         retried=False,
@@ -186,6 +228,7 @@ GATES = (
     ),
     Gate(
         name="quality",
+        problem="one user got too many wrong answers",
         check=users.probes_of_each,
         stops=Climb.BOTH,
         retried=False,
@@ -193,6 +236,7 @@ GATES = (
     ),
     Gate(
         name="warm_state",
+        problem="the server answered from an outdated cache",
         check=warm_state.edit,
         stops=Climb.WARM,
         retried=False,
@@ -200,6 +244,7 @@ GATES = (
     ),
     Gate(
         name="load",
+        problem="the server was not under load for long enough",
         check=load.check,
         stops=Climb.BOTH,
         retried=False,

@@ -38,7 +38,7 @@ def check(tier: Tier) -> Finding | None:
     looks = _CERTIFYING_LOOKS if tier.certifies else _SCREENING_LOOKS
     if trials.count < LEAST_TRIALS:
         return _ask_for_more(trials, looks)
-    figures = f"{trials.right} of {trials.count} tool calls were right and used, against a floor of {floor:.2f}"
+    figures = f"{trials.right} of {trials.count} tool calls were correct and used, and {floor:.0%} must be"
     is_last_look = trials.count >= looks[-1]
     error = 0 if is_last_look else math.sqrt(floor * (1 - floor) / trials.count)
     least_to_go_on = floor - _CLEARLY_UNDER * error

@@ -178,7 +178,9 @@ def edit(tier: Tier) -> Finding | None:
     if any(measured(probe, "answered") == probe.expected for probe in after_edit):
         return Finding(PASS, "A fact that was changed was answered with its new value.")
     need = Need(Step(kind=EDIT, count=_FACTS_TO_TRY, document=_next_document(tier, turns)))
-    sentence = "The model read no fact rightly both before and after it was changed, so staleness is untested."
+    sentence = (
+        "The model found no fact both before and after it was changed, so an outdated cache would not have shown."
+    )
     return Finding(INCONCLUSIVE, sentence, need)
 
 

@@ -132,7 +132,7 @@ def _loads(cell: Cell, samples: Sequence[Sample]) -> Iterator[str]:
     loads = [sample for sample in reloaded(samples) if sample.index > 0 or sample.kind in TIMED]
     if not loads:
         return
-    took = format_ms(statistics.median(sample.load_ms for sample in loads))
+    took = format_ms(statistics.median_low(sample.load_ms for sample in loads))
     if len(loads) < LOADS_THAT_RECUR:
         yield f"One turn had to wait {took} for the model to load. A cold turn's times leave a single load out."
     else:

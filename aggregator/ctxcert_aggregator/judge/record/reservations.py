@@ -20,16 +20,18 @@ def reservations(evidence: Evidence, ladder: Ladder) -> Iterator[Reservation]:
     """Yield each reason why this evidence can support only a provisional figure."""
     cell = evidence.cell
     if cell.result_class != RESULT_CLASS_CONTENOX_PRODUCT_PATH:
-        sentence = "The turns did not go through contenox; put it on PATH or name it with --contenox, and turn raw off."
+        sentence = "The requests did not go through contenox; install it, and leave out --raw, or raw in agent.toml."
         yield Reservation(code="raw", sentence=sentence)
     if evidence.level != LEVEL_FULL:
-        sentence = "Level quick only screens the tiers; pass --level full, or set level in a fleet."
+        sentence = 'Level quick is only a short test; pass --level full, or set level = "full" in a fleet.'
         yield Reservation(code="quick", sentence=sentence)
     if ends_unconfirmed(evidence, ladder):
         sentence = "The time ran out before any tier was confirmed; run the same command again, or raise --max-time."
         yield Reservation(code=CUT_SHORT, sentence=sentence)
     if not checks_quality(evidence.profile):
-        sentence = "Quality was not checked; set quality.floor or quality.keep above 0 in the policy."
+        sentence = (
+            "The quality of the answers was not checked; set quality.floor or quality.keep above 0 in the policy."
+        )
         yield Reservation(code="quality_unchecked", sentence=sentence)
     if is_agent(evidence.profile) and not checks_tool_calls(evidence.profile):
         sentence = "Tool calls were not checked; set tool_calls.floor above 0 in the policy."
@@ -41,11 +43,14 @@ def reservations(evidence: Evidence, ladder: Ladder) -> Iterator[Reservation]:
         )
         yield Reservation(code=OLD_AGENT, sentence=sentence)
     if missing := missing_facts(cell):
-        remedy = "declare each with --fact NAME=VALUE, or under facts in agent.toml"
-        sentence = f"These facts are unknown: {', '.join(missing)}; {remedy}."
+        remedy = "give each with --fact NAME=VALUE, or under facts in agent.toml"
+        sentence = f"These facts about the model and the machine could not be read: {', '.join(missing)}; {remedy}."
         yield Reservation(code="unknown_facts", sentence=sentence)
     if text_of(cell.facts, "device_kind") and _passed_without_placement(ladder):
-        sentence = "Nothing shows that all of the model is on the accelerator; if it is, declare the fact offload=full."
+        sentence = (
+            "Nothing shows that all of the model is on the accelerator; if it is, declare the fact offload=full "
+            "with --fact, or under facts in agent.toml."
+        )
         yield Reservation(code="placement_unchecked", sentence=sentence)
 
 

@@ -9,13 +9,14 @@ from ctxcert.messages import measured
 from ctxcert.v1.record_pb2 import Growth, Percentiles, Reuse, Score, TierResult
 from ctxcert.v1.sample_pb2 import Sample
 from ctxcert_aggregator.judge.climb.ladder import Ladder
+from ctxcert_aggregator.judge.samples.percentiles import percentiles
 from ctxcert_aggregator.judge.samples.reuse import CacheUse, cache_use
 from ctxcert_aggregator.judge.samples.turns import undisturbed
 from ctxcert_aggregator.judge.turn_kinds import TURN_KINDS
 
 _REUSE_KINDS = [kind for kind, spec in TURN_KINDS.items() if spec.reused_share is not None]
 # The fields of Sample whose medians go into the fields of Reuse with the same names.
-_FIGURES = [
+_COUNTS = [
     "prompt_tokens",
     "completion_tokens",
     "stable_tokens",
@@ -23,6 +24,11 @@ _FIGURES = [
     "reused_tokens",
     "prefilled_tokens",
     "dropped_tokens",
+    "routing_tokens",
+    "routing_reused_tokens",
+]
+# Of these it is the p50, which is the lower of two middle values, so that a time reads the same as in a tier's result.
+_TIMES = [
     "prefill_ms",
     "ensure_prefix_ms",
     "prefill_suffix_ms",
@@ -30,8 +36,6 @@ _FIGURES = [
     "turn_ms",
     "first_output_ms",
     "routing_ms",
-    "routing_tokens",
-    "routing_reused_tokens",
 ]
 
 
@@ -85,16 +89,23 @@ def _reuse_row(turns: Sequence[Sample], cache: CacheUse) -> Reuse:
         count=len(turns),
         is_tool_step=first.agent.is_tool_step,
     )
-    for name in _FIGURES:
-        readings = [measured(turn, name) for turn in turns]
-        if values := [value for value in readings if value is not None]:
+    for name in _COUNTS:
+        if values := _measured_in(turns, name):
             setattr(row, name, statistics.median(values))
+    for name in _TIMES:
+        if values := _measured_in(turns, name):
+            setattr(row, name, percentiles(values).p50)
     if reused := [cache.kept_some(loss) for turn in turns if (loss := cache.loss(turn))]:
         row.stable_reused = reused.count(True) > reused.count(False)
         row.inferred_from_timing = not row.HasField("reused_tokens")
     if row.history_turn and row.HasField("prefilled_tokens"):
         row.recomputed_history_tokens = statistics.median(_recomputed_history(turn) for turn in turns)
     return row
+
+
+def _measured_in(turns: Sequence[Sample], name: str) -> list[float]:
+    readings = [measured(turn, name) for turn in turns]
+    return [value for value in readings if value is not None]
 
 
 def _recomputed_history(turn: Sample) -> int:

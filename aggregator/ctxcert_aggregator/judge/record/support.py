@@ -50,7 +50,7 @@ def _under_load(tier: TierResult) -> str:
 
 
 def _findings(rung: Rung) -> list[str]:
-    sentences = ["Each kind has room for its own spread, so its p95 is within budget."]
+    sentences = ["The times of each kind are far enough below the budget to show that their p95 is within it."]
     if any(check.gate.check is stalls.small_turns for check in rung.checks):
         sentences.append("Small turns showed no frequent stalls.")
     sentences.append("Rare stalls that hit only deep cold turns, and slow spells at other times, would not have shown.")
@@ -63,6 +63,6 @@ def _beyond(record: Record, claim: int) -> list[str]:
     for name, tokens in (("Cold", record.cold_context), ("Warm", record.warm_context)):
         if tokens > claim:
             sentences.append(
-                f"{name} turns alone held at {format_tokens(tokens)}, with fewer probes and no least time under load."
+                f"{name} turns alone held at {format_tokens(tokens)}, with fewer probes and no minimum time under load."
             )
     return sentences

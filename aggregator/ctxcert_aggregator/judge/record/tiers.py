@@ -61,13 +61,11 @@ def first_with_room(tiers: Sequence[TierResult]) -> TierResult:
     return next((tier for tier in tiers if not is_too_small(tier)), tiers[0])
 
 
-def why_inconclusive(rung: Rung) -> str:
-    """Return the sentences of the inconclusive gate that names the most causes."""
+def most_telling_open_check(rung: Rung) -> Check:
+    """Return the inconclusive check that names the most causes."""
     open_checks = [check for check in rung.checks if check.finding.verdict == INCONCLUSIVE]
     needed = [check for check in open_checks if _is_needed(rung, check)]
-    explanations = [_sentences(rung, check) for check in needed]
-    fullest = max(explanations, key=len)
-    return " ".join(fullest)
+    return max(needed, key=lambda check: len(sentences_of(rung, check)))
 
 
 def _result(rung: Rung) -> TierResult:
@@ -109,10 +107,10 @@ def _gate_result(rung: Rung, check: Check) -> GateResult:
     )
     if check.finding.verdict == INCONCLUSIVE and not check.finding.code and not _is_needed(rung, check):
         result.verdict = NOT_RUN
-        result.sentence = "Not needed, since another gate had decided."
+        result.sentence = "This was not checked, because another gate had already decided the tier."
     else:
         result.verdict = check.finding.verdict
-        result.sentence = " ".join(_sentences(rung, check))
+        result.sentence = " ".join(sentences_of(rung, check))
     return result
 
 
@@ -121,7 +119,7 @@ def _is_needed(rung: Rung, check: Check) -> bool:
     return any(not rung.is_settled(climb) for climb in rung.climbs if climb in check.gate.stops)
 
 
-def _sentences(rung: Rung, check: Check) -> list[str]:
+def sentences_of(rung: Rung, check: Check) -> list[str]:
     """Return a gate's sentence, and after it one for each known cause of missing evidence."""
     finding = check.finding
     sentences = [finding.sentence]
