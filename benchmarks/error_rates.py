@@ -117,7 +117,7 @@ def main() -> None:
     options = parser.parse_args()
     machines = [TUNED_ON] if options.tuning else [machine for machine in MACHINES if machine != TUNED_ON]
     first_seed = 0 if options.tuning else 1_000_000
-    print("| The cell | Ladders | Granted | Too close to call | Goal |")
+    print("| The cell | Ladders | Granted | Too close to the budget | Goal |")
     print("|---" * 5 + "|")
     all_met = True
     for row in ROWS:

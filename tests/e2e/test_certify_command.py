@@ -148,7 +148,7 @@ def test_the_waits_follow_the_confirmed_tier_and_a_failure_in_them_leaves_the_ve
     assert re.search(r"^First output at 2k, by new tokens: 0 in [\d.]+ m?s, 256 in [\d.]+ m?s\.$", result.stdout, re.M)
     assert re.search(r"^After a pause of 1 s, first output took .* and the cache was kept\.$", result.stdout, re.M)
     assert "First output by new text is incomplete: " in result.stdout
-    assert ": 2k tokens (test)." in result.stdout.splitlines()[-1]
+    assert ": 2k tokens (profile test, one user)." in result.stdout.splitlines()[-1]
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,8 @@ async def search(target: Target) -> tuple[list[Target], list[str]]:
         try:
             kind = await detect(candidate)
         except Failure as failure:
-            misses.append(str(failure) if url in str(failure) else f"{url}: {failure}")
+            names_the_place = url.removeprefix("file://") in str(failure)
+            misses.append(str(failure) if names_the_place else f"{url}: {failure}")
             continue
         if target.backend in (None, kind):
             found.append(replace(candidate, backend=kind))

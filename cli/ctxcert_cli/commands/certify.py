@@ -74,7 +74,6 @@ Exit status: 0 a tier passed, 1 none did, 2 wrong usage or config, 3 could not m
 @click.option(
     "--tiers",
     type=TOKEN_LIST,
-    metavar="SIZES",
     help="The context sizes to try, such as 4k,8k,16k. [default: the profile's]",
 )
 @click.option(
@@ -83,7 +82,6 @@ Exit status: 0 a tier passed, 1 none did, 2 wrong usage or config, 3 could not m
 @click.option(
     "--users",
     type=USER_LIST,
-    metavar="NUMBERS",
     help="How many people are served at once. A list such as 1,2,4 measures each number and prints a table.",
 )
 @click.option(
@@ -92,9 +90,7 @@ Exit status: 0 a tier passed, 1 none did, 2 wrong usage or config, 3 could not m
     help="quick is a short test, and its result is provisional. full can certify. [default: full]",
 )
 @click.option("--pause", type=DURATION, help="Also time the first turn after a pause this long, such as 11m.")
-@click.option(
-    "--require", type=TOKENS, metavar="SIZE", help="Exit with 0 only if this context size or a larger one passed."
-)
+@click.option("--require", type=TOKENS, help="Exit with 0 only if this context size or a larger one passed.")
 @click.option("--require-certified", is_flag=True, help="Exit with 0 only if the result is certified, not provisional.")
 @click.option("--dry-run", is_flag=True, help="Print the plan and its likely time, and measure nothing.")
 @click.option("--max-time", type=DURATION, help="Stop after this long, such as 30m, and give the best result so far.")

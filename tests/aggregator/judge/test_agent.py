@@ -175,7 +175,9 @@ def test_the_first_tier_with_room_decides_whether_a_cell_has_failed():
 def test_when_the_tools_alone_fill_every_tier_the_verdict_says_so():
     record = Agent().certify(coding(4096, 8192))
 
-    assert record.obstacle.startswith("8k is too small for the agent. The tools take 9000 tokens; use a larger window")
+    assert record.obstacle.startswith(
+        "8k is too small for the agent (gate agent_room). The tools take 9000 tokens; use"
+    )
     assert (exit_status(record, 1), deserves_retry(record)) == (1, False)
 
 

@@ -36,7 +36,7 @@ def test_one_restart_has_the_turn_tried_again_and_a_second_fails_the_tier(kind):
     twice = judge(Node(agentic(2)).measure(at(8192, kind, {0, 1}, RESTARTED), QUICK))
 
     assert (judge(once).provisional_context, dict(judge(once).tiers[1].errors)) == (8192, {"backend": 1})
-    assert "taken for a restart" in said(judge(once), 1)
+    assert "counted as a restart" in said(judge(once), 1)
     assert (twice.provisional_context, list(twice.tiers[1].failed_gates)) == (4096, ["stability"])
 
 

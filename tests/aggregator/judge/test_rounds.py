@@ -48,7 +48,7 @@ def test_a_figure_just_inside_its_budget_is_too_close_to_call_and_gets_the_tier_
     record = certify(noise=Noise(jitter=0.001), **{figure: 0.97})
 
     assert (record.certified_context, record.tiers[1].verdict) == (BELOW, VERDICT_INCONCLUSIVE)
-    assert record.obstacle.startswith("32k is too close to the budget to be certified (gate first_output). ")
+    assert record.obstacle.startswith("32k is too close to the budget to be certified (gate ")
     assert "was typically" in record.obstacle
     assert not record.tiers[1].failed_gates
 

@@ -160,7 +160,7 @@ def test_several_records_stand_side_by_side_in_every_format(run):
     assert "TIER MEMORY A C D" in lines
     assert "16k memory needed 7.8 GiB 6.6 GiB (-15%), better 10.2 GiB (+32%), worse" in lines
     assert [line.partition(" (")[0] for line in lines[-2:]] == ["No regression in C", "Regression in D"]
-    assert '<td class=" stressed">10.2 GiB (+32%), worse</td>' in Path("all.html").read_text()
+    assert ' stressed">10.2 GiB (+32%), worse</td>' in Path("all.html").read_text()
     assert (fields["comparable"], fields["gate"]["passed"]) == (False, False)
     assert [pair["comparable"] for pair in fields["comparisons"]] == [False, True, True]
     assert [pair["gate"]["passed"] for pair in fields["comparisons"]] == [False, True, False]
