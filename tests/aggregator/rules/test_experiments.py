@@ -75,7 +75,10 @@ def test_another_chain_speaks_only_through_faults_of_the_backend(certificate):
     assert evidence_against(certificate, slow, climb_ladder(slow)) is None
 
     slow.at(8192)[0].window_tokens = 4096
-    assert "8k clamp" in evidence_against(certificate, slow, climb_ladder(slow)).reason
+    assert (
+        "at 8k, the server cut the prompt (gate clamp)"
+        in evidence_against(certificate, slow, climb_ladder(slow)).reason
+    )
 
 
 @pytest.mark.parametrize(

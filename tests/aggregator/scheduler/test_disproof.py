@@ -45,7 +45,7 @@ async def test_a_run_that_gave_way_to_a_user_still_disproves_a_claim(served):
     load, cold = samples_for(run, per_token_ms=100_000)[:2]
     await deliver(agent, run, [load, cold], error=A_USER)  # the warm turns are still to come, so no record follows
 
-    assert "a new run failed: 1k decode" in await until_stale(aggregator)
+    assert "a new run failed: at 1k, answers were written too slowly (gate decode)" in await until_stale(aggregator)
 
 
 async def test_a_clamp_under_one_profile_ends_the_records_of_the_others(served):
@@ -59,7 +59,7 @@ async def test_a_clamp_under_one_profile_ends_the_records_of_the_others(served):
     samples[0].window_tokens = 512
     await deliver(agent, run, samples)
 
-    assert "1k clamp" in await until_stale(aggregator)
+    assert "(gate clamp)" in await until_stale(aggregator)
     assert (await agent.lease()).workload.output_tokens == 16  # measured afresh, not issued again
 
 

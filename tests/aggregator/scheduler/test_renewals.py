@@ -247,7 +247,9 @@ async def test_a_round_that_fails_a_gate_ends_the_record_before_the_ladder_is_cl
     first_of_ladder = await agent.lease()
 
     assert (first_of_ladder.tier_tokens, first_of_ladder.stage) == (1024, STAGE_SCREEN)
-    assert f"a new run failed: 2k {gate}" in (await record_of(fleet, 2)).status_reason
+    reason = (await record_of(fleet, 2)).status_reason
+    assert reason.startswith("a new run failed: at 2k, ")
+    assert f"(gate {gate})" in reason
     await agent.carry_out(first_of_ladder)
     await agent.finish()
     lower = await latest(fleet, "a")

@@ -69,7 +69,8 @@ async def test_a_claim_that_a_new_run_has_disproved_does_not_wait_for_the_end_of
     await agent.end(RunEnd(run_id=run.id, sample_count=len(samples)))
     await agent.lease()  # the cold climb goes on
 
-    assert "a new run failed: 1k first_output" in (await fleet.certificates())[0].status_reason
+    reason = (await fleet.certificates())[0].status_reason
+    assert "a new run failed: at 1k, answers started too late (gate first_output)" in reason
 
 
 async def test_a_cell_that_keeps_going_stale_backs_off(aggregator):
