@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 import click
 
 from ctxcert.text.printable import printable
-from ctxcert_cli.parsing.typed import typed_options
+from ctxcert_cli.terminal.typed import typed_options
 
 
 def command_with(changes: Mapping[str, str | bool], without: Collection[str] = ()) -> str:

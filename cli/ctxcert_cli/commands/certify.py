@@ -7,8 +7,8 @@ import click
 
 from ctxcert_cli.connect.paths import default_state_dir
 from ctxcert_cli.parsing.lazy import run_action
-from ctxcert_cli.parsing.typed import RememberingCommand
 from ctxcert_cli.parsing.values import ANY_FILE, DURATION, EXISTING_FILE, TOKEN_LIST, TOKENS, USER_LIST
+from ctxcert_cli.terminal.typed import RememberingCommand
 
 # For completion, which cannot wait for the module that defines the profiles.
 PROFILE_NAMES = ("interactive", "agentic", "background", "coding")

@@ -76,7 +76,7 @@ def test_another_chain_speaks_only_through_faults_of_the_backend(certificate):
 
     slow.at(8192)[0].window_tokens = 4096
     assert (
-        "at 8k, the server cut the prompt (gate clamp)"
+        "at 8k, the server's context window is too small (gate clamp)"
         in evidence_against(certificate, slow, climb_ladder(slow)).reason
     )
 

@@ -39,7 +39,8 @@ def test_on_one_machine_a_fault_under_one_profile_ends_the_records_of_the_others
 
     with open_store(tmp_path / "state") as store:
         [first] = store.pick(PickRequest(query=Query(node=socket.gethostname(), latency_tier="test"))).others
-    assert (first.state, "clamp" in first.reason) == (answer_pb2.STATE_STALE, True)
+    assert first.state == answer_pb2.STATE_STALE
+    assert "the server cut the prompt (gate clamp)" in first.reason
 
 
 @pytest.mark.parametrize(
