@@ -23,6 +23,14 @@ class ToolsRefused(Failure):
     """The backend refused a request for its tools, and so not for its size."""
 
 
+class Dropped(Failure):
+    """A request for facts ended without a whole answer, as it does at a forwarder whose backend is down."""
+
+
+class NotTrusted(Failure):
+    """A server answers at the address, with a TLS certificate that is not trusted."""
+
+
 def _one_short_line(message: str) -> str:
     """Return the message as one short, printable line, since other programs' words reach terminals and records."""
     line = re.sub(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff]+", " ", message).strip()

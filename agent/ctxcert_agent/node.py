@@ -5,6 +5,7 @@ import contextlib
 
 from ctxcert.system.service import run_together
 from ctxcert.v1.agent_service_pb2 import BackendReport, Inventory
+from ctxcert_agent import scratch
 from ctxcert_agent.cells.poller import BackendPoller
 from ctxcert_agent.config import Settings
 from ctxcert_agent.runs.drain import Drain
@@ -31,6 +32,7 @@ class Agent:
 
     async def work(self) -> None:
         """Check every backend once, and then take runs, report and poll until cancelled."""
+        scratch.remove_leftovers(self._settings.state_dir)
         first_checks = [poller.check() for poller in self._pollers]
         await run_together(*first_checks)
         self._runner.close_interrupted()

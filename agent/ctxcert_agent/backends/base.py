@@ -136,6 +136,7 @@ class Backend(ABC):
     usual_port: ClassVar[int | None] = None
     counts_for_free: ClassVar[bool] = False  # if False, counting tokens takes a turn, which empties the cache
     has_one_slot: ClassVar[bool] = False  # if True, a run locks the backend's users out
+    unloads_models: ClassVar[bool] = False  # if True, a model may be loaded or unloaded between two questions
     load_limit_ms: ClassVar[float] = 600_000
     usual_think: ClassVar[Think] = Think.AUTO  # outside a run
     # The contenox provider that drops `think` unless the model is declared to have that capability, if there is one.

@@ -1,6 +1,7 @@
 """What the backends that speak HTTP share."""
 
 import asyncio
+import contextlib
 import json
 import re
 import time
@@ -11,13 +12,14 @@ from typing import Any, ClassVar
 from yarl import URL
 
 from ctxcert.v1 import sample_pb2 as pb
+from ctxcert_agent import sharing
 from ctxcert_agent.backends.base import Backend
-from ctxcert_agent.failure import Failure
+from ctxcert_agent.failure import Dropped, Failure
 from ctxcert_agent.processes.address import find_server
 from ctxcert_agent.processes.local import LocalProcess
 from ctxcert_agent.target import Target
 from ctxcert_agent.wire.endpoint import Endpoint
-from ctxcert_agent.wire.http_client import BrokenOff, Response, endpoint_of, request
+from ctxcert_agent.wire.http_client import BrokenOff, Closed, Response, endpoint_of, request
 from ctxcert_agent.wire.http_stream import ChatStream, HttpDecoder, http_failure
 from ctxcert_agent.wire.redact import api_key, without_key
 from ctxcert_agent.wire.reply import Message, OnOutput, Reply
@@ -27,6 +29,8 @@ _ANSWER_LIMIT_S = 15
 _LARGEST_ANSWER_BYTES = 64 * 2**20
 _RATE_LIMIT_TRIES = 5
 _LONGEST_RATE_LIMIT_S = 120  # after a longer Retry-After the backend counts as busy
+# With these, a proxy says that the backend behind it is away. Those over 504 are Cloudflare's.
+_GATEWAY_STATUSES = (502, 504, 520, 521, 522, 523, 524, 530)
 _USUAL_API = "/v1"
 API_VERSION = re.compile(r"/v\d+$")  # at the end of an address, it says where OpenAI's routes are
 
@@ -97,6 +101,9 @@ class HttpBackend(Backend):
         if self._server_run:
             process = self._known_process
             return process if process and self.is_server(process) else None
+        return await sharing.await_once(("process", self.name, self.target.url), self._find_process)
+
+    async def _find_process(self) -> LocalProcess | None:
         found_before = self.seen_before.get(self.target.url)
         host, port = self.endpoint.host, self.endpoint.port
         process = await asyncio.to_thread(find_server, host, port, self.is_server, found_before)
@@ -128,6 +135,9 @@ class HttpBackend(Backend):
             response, text = await self._fetch(self.url_of(path), body, limit_s)
             if not await _waited_out(response, tries):
                 break
+        if response.status in _GATEWAY_STATUSES:
+            message = f"{self.url_of(path)}: {http_failure(response.status, text)}"
+            raise Failure(pb.ERROR_KIND_UNREACHABLE, without_key(message, self._key))
         return response.status, text
 
     async def _fetch(self, url: str, body: object, limit_s: float) -> tuple[Response, str]:
@@ -140,10 +150,16 @@ class HttpBackend(Backend):
                         raise Failure(pb.ERROR_KIND_PROTOCOL, f"the answer from {url} does not end")
         except TimeoutError:
             raise Failure(pb.ERROR_KIND_TIMEOUT, f"{url} did not answer within {limit_s:.0f} s") from None
+        except Closed as closed:
+            raise Dropped(pb.ERROR_KIND_UNREACHABLE, str(closed)) from None
         return response, data.decode(errors="replace")
 
     async def ask(self, path: str, body: object = None, limit_s: float = _ANSWER_LIMIT_S) -> Any:
         """Return the JSON that the route answers with. Any other answer raises a `Failure`."""
+        question = ("answer", self.url_of(path), repr(body))
+        return await sharing.await_once(question, lambda: self._ask(path, body, limit_s))
+
+    async def _ask(self, path: str, body: object, limit_s: float) -> Any:
         url = self.url_of(path)
         status, text = await self.fetch(path, body, limit_s)
         is_web_page = text.lstrip().startswith("<")
@@ -156,7 +172,18 @@ class HttpBackend(Backend):
             raise Failure(pb.ERROR_KIND_PROTOCOL, f"{url} did not answer with JSON") from None
 
     async def ask_if_offered(self, path: str, body: object = None) -> Any:
-        """Return the JSON that the route answers with, or None if the server does not have that route."""
+        """Return the JSON that the route answers with, or None if the server does not have that route.
+
+        Some proxies refuse a route by closing the connection. That is told from an outage by asking for another route.
+        """
+        with contextlib.suppress(Dropped):
+            return await self._ask_unless_refused(path, body)
+        await self.fetch("/v1/models")
+        with contextlib.suppress(Dropped):
+            return await self._ask_unless_refused(path, body)
+        return None
+
+    async def _ask_unless_refused(self, path: str, body: object) -> Any:
         try:
             return await self.ask(path, body)
         except Failure as failure:

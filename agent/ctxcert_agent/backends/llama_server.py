@@ -30,6 +30,7 @@ _LOAD_POLL_S = 0.1
 class LlamaServer(OpenAI):
     name = "llama-server"
     usual_port = 8080
+    unloads_models = True
     counts_for_free = True
     load_limit_ms = 60_000  # it loads its model before it serves
     how_to_enable_tools = "start it with --jinja, and with --chat-template-file if the model's template lists no tools"

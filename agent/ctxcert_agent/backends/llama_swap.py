@@ -32,6 +32,7 @@ _INHERITED = ("LLAMA_ARG_", "GGML_", "VLLM_", "SGLANG_", "CUDA_VISIBLE_", "HIP_V
 class LlamaSwap(OpenAI):
     name = "llama-swap"
     usual_port = 8080
+    unloads_models = True
     how_to_widen = "raise the context length in the model's cmd"
     how_to_keep_loaded = "remove the model's ttl, and put it in a group that is not swapped out"
 

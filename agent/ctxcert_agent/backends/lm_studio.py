@@ -35,6 +35,7 @@ class _Model(NamedTuple):
 class LmStudio(OpenAI):
     name = "lm-studio"
     usual_port = 1234
+    unloads_models = True
     how_to_widen = "raise the context length in the model's default settings, and load it again"
     how_to_keep_loaded = "load the model with `lms load`, which sets no idle limit"
 

@@ -69,6 +69,7 @@ class _Blob(NamedTuple):
 class Ollama(HttpBackend):
     name = "ollama"
     usual_port = 11434
+    unloads_models = True
     stream_type = OllamaStream
     usual_think = Think.OFF
     think_provider = "ollama"  # contenox v0.36 does not read the capability from the server

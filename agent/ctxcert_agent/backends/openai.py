@@ -111,9 +111,14 @@ class OpenAI(HttpBackend):
 
     async def model_entry(self) -> Any:
         """Choose the model, and return its entry in /v1/models."""
+        entry, _ = await self.entry_and_models()
+        return entry
+
+    async def entry_and_models(self) -> tuple[Any, list[str]]:
+        """Choose the model, and return its entry in /v1/models and the names of all models there."""
         entries = await self._model_entries()
-        model = self.choose_model(list(entries))
-        return entries[model]
+        served = list(entries)
+        return entries[self.choose_model(served)], served
 
     async def _model_entries(self) -> dict[str, Any]:
         entries = {}
@@ -123,11 +128,11 @@ class OpenAI(HttpBackend):
         return entries
 
     async def describe(self) -> Description:
-        entry = await self.model_entry()
+        entry, served = await self.entry_and_models()
         facts = known(FACT_SOURCE_BACKEND, model_name=self.model, window_tokens=await self._stated_window(entry))
         description = Description(facts)
         if process := await self.server_process():
-            weights = await asyncio.to_thread(evidence.weights_of, process, self.model, await self.models())
+            weights = await asyncio.to_thread(evidence.weights_of, process, self.model, served)
             if not weights and process.runs("mlx_lm"):  # it loads whichever cached repository a request names
                 weights = model_folder(process, self.model)
             add_unknown_program(description, process, weights)

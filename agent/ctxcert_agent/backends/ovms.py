@@ -27,7 +27,7 @@ class Ovms(OpenAI):
         return process.runs("ovms")
 
     async def describe(self) -> Description:
-        entry = await self.model_entry()
+        entry, served = await self.entry_and_models()
         facts = known(
             FACT_SOURCE_BACKEND,
             model_name=self.model,
@@ -36,7 +36,6 @@ class Ovms(OpenAI):
         )
         description = Description(facts)
         if process := await self.server_process():
-            served = await self.models()
             await asyncio.to_thread(_add_process, description, process, self.model, served, self.seen_before)
         return description
 

@@ -23,7 +23,7 @@ from ctxcert_agent.backends.ovms import Ovms
 from ctxcert_agent.backends.sglang import Sglang
 from ctxcert_agent.backends.tgi import Tgi
 from ctxcert_agent.backends.vllm import Vllm
-from ctxcert_agent.failure import Failure
+from ctxcert_agent.failure import Dropped, Failure
 from ctxcert_agent.target import Target
 
 # In the order of detection. A backend that also answers on OpenAI's routes must come before OpenAI.
@@ -97,19 +97,34 @@ async def connect(target: Target) -> AsyncIterator[Backend]:
 
 async def detect(target: Target) -> str:
     """Return the name of the backend at the target's address."""
-    failures = []
+    name, failures = await _first_recognised(target)
+    if name and any(isinstance(failure, Dropped) for failure in failures):
+        # It may have come up just now, too late to answer as its own kind.
+        name, failures = await _first_recognised(target)
+    if name:
+        return name
+    if failures and isinstance(failures[0], Dropped):
+        raise failures[0]
+    message = f"{target.url} is none of {', '.join(BACKENDS)}"
+    if failures:
+        message += f"; {failures[0]}"  # the first one tells most, such as that the address serves a web page
+    raise Failure(ERROR_KIND_PROTOCOL, message)
+
+
+async def _first_recognised(target: Target) -> tuple[str | None, list[Failure]]:
+    """Return the first kind that recognises the backend, if any does, and how the kinds before it failed."""
+    failures: list[Failure] = []
     for name, kind in BACKENDS.items():
         if not kind.accepts_url(target.url):
             continue
         try:
             async with connect(replace(target, backend=name)) as backend:
                 if await backend.recognise():
-                    return name
+                    return name, failures
+        except Dropped as failure:  # a server that speaks another protocol may close the connection too
+            failures.append(failure)
         except Failure as failure:
             if failure.kind not in (ERROR_KIND_PROTOCOL, ERROR_KIND_UNSUPPORTED):
                 raise
             failures.append(failure)
-    message = f"{target.url} is none of {', '.join(BACKENDS)}"
-    if failures:
-        message += f"; {failures[0]}"  # the first one tells most, such as that the address serves a web page
-    raise Failure(ERROR_KIND_PROTOCOL, message)
+    return None, failures

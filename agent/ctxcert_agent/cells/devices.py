@@ -6,6 +6,7 @@ from google.protobuf import json_format
 
 from ctxcert.facts import text_of, value_of
 from ctxcert.v1.cell_pb2 import Cell
+from ctxcert_agent import sharing
 from ctxcert_agent.backends.base import Description
 from ctxcert_agent.cache import Cache
 from ctxcert_agent.hardware import cpu
@@ -34,13 +35,16 @@ def host_report(description: Description, target: Target, cache_dir: Path) -> Ho
         return HostReport({}, [], [_ELSEWHERE])
     if description.devices_elsewhere:
         return HostReport({}, [], [description.devices_elsewhere])
-    in_use = describe_for(process.pids, catalogue_file=target.catalogue, cache_dir=cache_dir)
+    in_use = sharing.once(
+        ("devices", *process.pids),
+        lambda: describe_for(process.pids, catalogue_file=target.catalogue, cache_dir=cache_dir),
+    )
     description.check_process()
     if _runs_on_the_processor(description, target, in_use):
         return report([cpu.describe(HostView(), process.pids, cache_dir)], [])
     if description.loaded is None:
         return in_use
-    whole_host = describe_host(catalogue_file=target.catalogue, cache_dir=cache_dir)
+    whole_host = sharing.once("host", lambda: describe_host(catalogue_file=target.catalogue, cache_dir=cache_dir))
     has_only_a_processor = len(whole_host.devices) == 1 and not whole_host.notes
     if has_only_a_processor:
         return in_use

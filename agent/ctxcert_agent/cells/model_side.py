@@ -93,21 +93,43 @@ def _read_model_files(
     if not all(map(process.sees, model.files)):
         cell.notes.append(_LINKED_AWAY)
         return {}, []
-    reads_them_later = backend.loads_on_demand or description.weights_downloaded
-    if not reads_them_later and any(map(process.predates, model.files)):
+    if "model_digest" in description.facts or not model.files:
+        cell.shape.CopyFrom(model.shape)
+        return model.facts, []
+    digest = _served_digest(model.files, process, description, backend, cache_dir)
+    if digest is None:
         cell.notes.append(_FILE_CHANGED)
         return {}, []
     cell.shape.CopyFrom(model.shape)
-    if "model_digest" in description.facts or not model.files:
-        return model.facts, []
-    digest = weights_digest(model.files, cache_dir)
-    if description.weights_downloaded:  # its own download is newer than it too, but it fetches no second one
-        key = f"{process.instance} {backend.model}"
-        if backend.seen_before.get(key) not in (None, digest):
-            cell.notes.append(_FILE_CHANGED)
-            return {}, []
-        backend.seen_before.put(key, digest)
     return model.facts | known(fact_pb2.FACT_SOURCE_MODEL_FILE, model_digest=digest), model.files
+
+
+def _served_digest(
+    files: Sequence[Path], process: LocalProcess, description: Description, backend: Backend, cache_dir: Path
+) -> str | None:
+    """Return the digest of the files, or None if they may not be the weights that the process has loaded.
+
+    A file also looks newer than the process after chmod, chown, touch or a new hard link. So its content is compared
+    with what this process was first seen to have.
+    """
+    key = f"{process.instance} {backend.model}"
+    if description.weights_downloaded:  # its own download is newer than it too, but it fetches no second one
+        digest = weights_digest(files, cache_dir)
+        if backend.seen_before.get(key) not in (None, digest):
+            return None
+        backend.seen_before.put(key, digest)
+        return digest
+    if backend.loads_on_demand:
+        return weights_digest(files, cache_dir)
+    size_key = f"{key} {[file.stat().st_size for file in files]}"
+    loaded = backend.seen_before.get(size_key)
+    if loaded is None and any(map(process.predates, files)):
+        return None  # no need to hash them
+    digest = weights_digest(files, cache_dir)
+    if any(map(process.predates, files)):
+        return digest if digest == loaded else None
+    backend.seen_before.put(size_key, digest)
+    return digest
 
 
 def _apply_conversion(cell: Cell, facts: Facts, converted_to: str | None) -> None:

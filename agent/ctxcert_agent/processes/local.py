@@ -88,7 +88,8 @@ class LocalProcess:
         with contextlib.suppress(psutil.Error, OSError):
             process = psutil.Process(self.pid)
             path = Path(process.exe())
-            if process.uids().effective == os.geteuid() and self.file(str(path)) == path and not self.predates(path):
+            is_replaced = not path.samefile(f"/proc/{self.pid}/exe") if psutil.LINUX else self.predates(path)
+            if process.uids().effective == os.geteuid() and self.file(str(path)) == path and not is_replaced:
                 return path
         return None
 

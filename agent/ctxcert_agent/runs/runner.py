@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,7 +21,9 @@ from ctxcert.v1.sample_pb2 import (
     Error,
     Sample,
 )
+from ctxcert_agent import scratch
 from ctxcert_agent.backends.registry import BACKENDS
+from ctxcert_agent.cells import shortage
 from ctxcert_agent.cells.describe import find_cell
 from ctxcert_agent.cells.poller import BackendPoller, as_error
 from ctxcert_agent.config import Settings
@@ -190,15 +191,14 @@ class Runner:
             return RunEnd(cut_short=True)
         lookout = asyncio.create_task(self._give_way_to_users(found.target, leased))
         try:
-            # Not under the state directory: contenox adopts settings from the folders above its own, such as a home.
-            with tempfile.TemporaryDirectory(prefix="ctxcert-") as scratch:
+            with scratch.new_folder(self._settings.state_dir) as folder:
                 assignment = Assignment(
                     run=leased.run,
                     cell=found.cell,
                     target=found.target,
                     pids=found.pids,
                     cache_dir=self._settings.cache_dir,
-                    scratch=Path(scratch),
+                    scratch=Path(folder),
                 )
                 end = await supervise(assignment, on_sample, leased.stop)
         finally:
@@ -232,6 +232,8 @@ class Runner:
         except Failure:
             return None  # a backend that is gone has not changed, and the samples that show it failing must count
         except Exception as error:
+            if shortage.behind(error):
+                return None
             change = as_error(error).message
         else:
             if after.cell.id == cell_id:

@@ -19,7 +19,7 @@ from ctxcert.v1.certificate_pb2 import STATUS_REVOKED
 from ctxcert.v1.certificate_service_pb2 import Update
 from ctxcert.v1.envelope_pb2 import SigningKey
 from ctxcert_agent.uplink import cache_files
-from ctxcert_agent.uplink.local_view import corrected_answers, local_cells_after
+from ctxcert_agent.uplink.local_view import after_restart, corrected_answers, local_cells_after, outline
 
 log = structlog.get_logger()
 
@@ -35,7 +35,7 @@ class AnswerCache:
         self._received_file = state_dir / cache_files.RECEIVED_FILE
         self._local_cells_file = state_dir / cache_files.LOCAL_CELLS_FILE
         self._received = Update.FromString(cache_files.read(self._received_file))
-        self._local_cells = Inventory.FromString(cache_files.read(self._local_cells_file))
+        self._local_cells = after_restart(Inventory.FromString(cache_files.read(self._local_cells_file)))
         if self._received.node != node:
             self._received.Clear()
         self._answers: list[Answer] = []
@@ -80,7 +80,7 @@ class AnswerCache:
     def update_cells(self, reports: Sequence[BackendReport]) -> None:
         """Take the result of the agent's own checks, one report for each backend."""
         local_cells = local_cells_after(reports, self._local_cells)
-        if self._has_checked.is_set() and _outline(local_cells) == _outline(self._local_cells):
+        if self._has_checked.is_set() and outline(local_cells) == outline(self._local_cells):
             return
         self._local_cells = local_cells
         cache_files.write(self._local_cells_file, local_cells)
@@ -146,12 +146,3 @@ def _after_refusal(answer: Answer, refusal: str, *, removed: bool) -> Answer:
     revoked = states.voided(answer, STATE_REVOKED, reason)
     revoked.status = STATUS_REVOKED
     return revoked
-
-
-def _outline(local_cells: Inventory) -> list[tuple[str, str, bool]]:
-    """Return what has to differ for a check to count as news: each cell's backend and id, and if it is unreadable."""
-    outline = []
-    for backend in local_cells.backends:
-        for report in backend.cells:
-            outline.append((backend.name, report.cell.id, report.HasField("check")))
-    return outline

@@ -4,6 +4,7 @@ import asyncio
 
 import grpc
 
+from ctxcert.answers import changes
 from ctxcert.errors import CannotMeasure
 from ctxcert.rpc.refusals import Metadata, means_removed
 from ctxcert.v1.certificate_service_pb2 import WatchRequest
@@ -19,8 +20,10 @@ class HungUp(CannotMeasure):
 
 async def follow_answers(channel: grpc.aio.Channel, cache: AnswerCache) -> None:
     """Pass the aggregator's updates to the cache until their stream ends. Raise HungUp if it ends in an error."""
+    receiver = changes.Receiver()
     try:
-        async for update in CertificateServiceStub(channel).Watch(WatchRequest(cursor=cache.cursor)):
+        async for update in CertificateServiceStub(channel).Watch(WatchRequest(cursor=cache.cursor, only_changes=True)):
+            receiver.complete(update)
             cache.receive(update)
     except grpc.aio.AioRpcError as error:
         if error.code() != grpc.StatusCode.UNIMPLEMENTED:

@@ -2,29 +2,48 @@
 
 from collections.abc import Mapping, Sequence
 
-from ctxcert.answers import lifecycle, states
+from ctxcert.answers import lifecycle, states, unseen
 from ctxcert.facts import changed_facts, text_of
 from ctxcert.rpc.problems import OUTAGES, problems_of
 from ctxcert.v1.agent_service_pb2 import BackendReport, CellReport, Inventory
 from ctxcert.v1.answer_pb2 import Answer
-from ctxcert.v1.cell_pb2 import Cell
-from ctxcert.v1.sample_pb2 import Error, Sample
+from ctxcert.v1.cell_pb2 import Cell, UnreadServer
+from ctxcert.v1.sample_pb2 import ERROR_KIND_UNREACHABLE, Error, Sample
+
+
+def after_restart(saved: Inventory) -> Inventory:
+    """Return the cells that an earlier process saw, marked as unseen: they have an outage as their `check`."""
+    marked = Inventory()
+    marked.CopyFrom(saved)
+    for backend in marked.backends:
+        for report in backend.cells:
+            if not report.HasField("check"):
+                report.check.error.kind = ERROR_KIND_UNREACHABLE
+    return marked
+
+
+def _is_unseen(report: CellReport) -> bool:
+    return report.check.error.kind in OUTAGES
 
 
 def local_cells_after(reports: Sequence[BackendReport], before: Inventory) -> Inventory:
     """Return the cells that this node has after a check. A cell that cannot be read has the error as its `check`."""
     cells_before = {backend.name: backend.cells for backend in before.backends}
+    seen_now = {found.cell.id for report in reports for found in report.cells}
     after = Inventory()
     for report in reports:
-        after.backends.add(name=report.name, cells=_cells_of_backend(report, cells_before.get(report.name, ())))
+        # Two backends may offer the same cell. The one that is seen keeps it, and the other counts as never read.
+        earlier = cells_before.get(report.name, ())
+        earlier = [each for each in earlier if not (_is_unseen(each) and each.cell.id in seen_now)]
+        after.backends.add(name=report.name, cells=_cells_of_backend(report, earlier), unread=report.unread)
     return after
 
 
 def _cells_of_backend(report: BackendReport, before: Sequence[CellReport]) -> list[CellReport]:
     """Return the reported cells, and the earlier ones that only a problem kept out of the report.
 
-    A backend that is away has not changed, and modeld asks for its certificate before it answers anyone. A cell that
-    cannot be read may still be serving, so it is kept and marked until it is read again.
+    A backend that is away has not changed. A cell that cannot be read may still be serving, so it is kept and marked
+    until it is read again.
     """
     by_model = {text_of(found.cell.facts, "model_name"): CellReport(cell=found.cell) for found in report.cells}
     for earlier in before:
@@ -42,13 +61,16 @@ def _cells_of_backend(report: BackendReport, before: Sequence[CellReport]) -> li
 
 
 def corrected_answers(node: str, received: Sequence[Answer], local_cells: Inventory) -> list[Answer]:
-    """Return the answers to serve: those received, made stale where their cell is changed, gone or unreadable."""
+    """Return the answers to serve: those received, made stale where their cell is not seen as it was."""
     cells = {}
+    unseen_ids = set()
     read_errors = {}
     for backend in local_cells.backends:
         for report in backend.cells:
             cells[report.cell.id] = report.cell
-            if report.HasField("check"):
+            if _is_unseen(report):
+                unseen_ids.add(report.cell.id)
+            elif report.HasField("check"):
                 read_errors[report.cell.id] = report.check.error.message
     answers = []
     for answer in _answers_for_cells(node, received, cells):
@@ -56,7 +78,24 @@ def corrected_answers(node: str, received: Sequence[Answer], local_cells: Invent
             answers.append(states.stale(answer, f"the cell cannot be read: {read_errors[answer.cell_id]}"))
         else:
             answers.append(answer)
-    return answers
+    return unseen.as_far_as_seen(answers, unseen_ids, _never_read(local_cells))
+
+
+def _never_read(local_cells: Inventory) -> list[UnreadServer]:
+    models_by_address = {}
+    for backend in local_cells.backends:
+        models_by_address[backend.name] = {text_of(report.cell.facts, "model_name") or "" for report in backend.cells}
+    return unseen.never_read(local_cells.backends, models_by_address)
+
+
+def outline(local_cells: Inventory) -> list[object]:
+    """Return what has to differ for a check to count as news: each cell's id and trouble, and the unread servers."""
+    parts: list[object] = []
+    for backend in local_cells.backends:
+        parts += backend.unread
+        for report in backend.cells:
+            parts.append((backend.name, report.cell.id, report.HasField("check"), _is_unseen(report)))
+    return parts
 
 
 def _answers_for_cells(node: str, received: Sequence[Answer], cells: Mapping[str, Cell]) -> list[Answer]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ctxcert.v1.sample_pb2 import ERROR_KIND_UNREACHABLE
-from ctxcert_agent.failure import Failure
+from ctxcert_agent.failure import Failure, NotTrusted
 
 _NEXT_ADDRESS_S = 0.25  # a name may have an address that never answers
 
@@ -69,4 +69,5 @@ def unreachable(place: str, error: Exception) -> Failure:
             f"its certificate is not trusted ({error.verify_message}). If a private CA issued it, set SSL_CERT_FILE "
             "to that CA's PEM file"
         )
+        return NotTrusted(ERROR_KIND_UNREACHABLE, f"cannot connect to {place}: {cause}")
     return Failure(ERROR_KIND_UNREACHABLE, f"cannot connect to {place}: {cause}")

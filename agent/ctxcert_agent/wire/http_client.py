@@ -27,6 +27,10 @@ class BrokenOff(Failure):
     """The server took the connection, and did not finish an answer on it."""
 
 
+class Closed(BrokenOff):
+    """The connection was closed or reset, with nothing wrong in what came before."""
+
+
 class Response(asyncio.Protocol):
     """The answer to one request. Bytes get their time as they arrive, and are parsed when they are asked for."""
 
@@ -52,8 +56,9 @@ class Response(asyncio.Protocol):
                 event = self._parser.next_event()
             except h11.RemoteProtocolError:
                 # An HTTP/2 server answers with frames of its own, or with nothing.
-                problem = "does not speak HTTP/1.1" if data else "closed the connection without an answer"
-                raise BrokenOff(pb.ERROR_KIND_PROTOCOL, f"{self._url} {problem}") from None
+                if data:
+                    raise BrokenOff(pb.ERROR_KIND_PROTOCOL, f"{self._url} does not speak HTTP/1.1") from None
+                raise Closed(pb.ERROR_KIND_PROTOCOL, f"{self._url} closed the connection without an answer") from None
             if event is h11.NEED_DATA:
                 at, data = await self._arrivals.get()
                 self._parser.receive_data(data)

@@ -7,6 +7,7 @@ processes. When stdin closes it stops, and ends everything that it started.
 import asyncio
 import contextlib
 import os
+import shutil
 import signal
 import sys
 
@@ -34,6 +35,7 @@ async def _serve() -> None:
     stdin_closed.add_done_callback(lambda _: work.cancel())
     loop.add_signal_handler(signal.SIGTERM, work.cancel)
     await asyncio.wait([work])
+    shutil.rmtree(assignment.scratch, ignore_errors=True)  # an agent that was killed cannot do it
 
     error = None if work.cancelled() else work.result()
     _send(AgentMessage(run_end=RunEnd(run_id=assignment.run.id, error=error)))

@@ -15,6 +15,7 @@ CELL_CHANGED = "cell_changed"
 UNREACHABLE = "unreachable"
 UNREADABLE = "unreadable"
 NOT_OFFERED = "not_offered"
+UNSEEN = "unseen"  # the agent has restarted, and has not reported it since
 # Other reasons for which a record ends.
 PROFILE_CHANGED = "profile_changed"
 LENDER_REVOKED = "lender_revoked"
@@ -64,6 +65,8 @@ def model_name(cell: Cell) -> str:
 def loss_in_fleet(missing: MissingCell, inventory: Inventory) -> Loss:
     """Return what to do about a cell that is missing from an inventory of the whole node."""
     reason = _why_missing(missing, inventory)
+    if reason.code == UNREACHABLE and missing.outage_code == UNSEEN:
+        return Loss(Reason(reason.sentence, UNSEEN), stays_listed=True)
     if reason.code == UNREACHABLE:
         return Loss(reason, stays_listed=True)  # a backend that is down has not changed
     if reason.code != UNREADABLE:

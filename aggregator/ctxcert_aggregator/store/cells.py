@@ -1,7 +1,11 @@
 """The `cells` table: what each node has now."""
 
-from ctxcert.v1.agent_service_pb2 import CellReport
-from ctxcert_aggregator.rules.staleness import Reason, model_name
+from collections.abc import Iterable
+
+from ctxcert.answers.unseen import never_read
+from ctxcert.v1.agent_service_pb2 import CellReport, Inventory
+from ctxcert.v1.cell_pb2 import UnreadServer
+from ctxcert_aggregator.rules.staleness import UNREADABLE, UNSEEN, Reason, model_name
 from ctxcert_aggregator.store.db.core import Sql, insert
 from ctxcert_aggregator.store.rows import CellRow, select
 
@@ -26,6 +30,23 @@ def add_with_outage(sql: Sql, row: CellRow, outage: Reason) -> None:
     """Put back a cell that its node cannot report at the moment."""
     out_of_service = row._replace(outage=outage.sentence, outage_code=outage.code)
     insert(sql, "cells", **out_of_service._asdict())
+
+
+def mark_unseen(sql: Sql, node: str) -> None:
+    """Note that the node's agent has restarted. The host may have changed while it was down."""
+    sql("UPDATE cells SET outage_code = ? WHERE node = ? AND outage_code <> ?", UNSEEN, node, UNREADABLE)
+
+
+def unseen_ids(rows: Iterable[CellRow]) -> set[str]:
+    return {row.cell_id for row in rows if row.outage_code == UNSEEN}
+
+
+def unread_servers(rows: Iterable[CellRow], inventory: Inventory) -> list[UnreadServer]:
+    """Return the servers in a node's inventory that may be serving, and for which none of its cells stands."""
+    models_by_address: dict[str, set[str]] = {}
+    for row in rows:
+        models_by_address.setdefault(row.backend, set()).add(row.model)
+    return never_read(inventory.backends, models_by_address)
 
 
 def delete_of_node(sql: Sql, node: str) -> None:

@@ -7,7 +7,7 @@ from ctxcert.answers.lifecycle import claim_of
 from ctxcert.facts import text_of
 from ctxcert.v1.admin_service_pb2 import NODE_STATE_REMOVED
 from ctxcert.v1.agent_service_pb2 import CellReport, Inventory
-from ctxcert.v1.cell_pb2 import Cell
+from ctxcert.v1.cell_pb2 import Cell, UnreadServer
 from ctxcert.v1.certificate_pb2 import STATUS_STALE
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.rules import staleness
@@ -26,7 +26,7 @@ def take_from_fleet(sql: Sql, node: str, inventory: Inventory, now: datetime) ->
     previous = _previous_inventory(sql, node)
     if previous is None:
         return False
-    cells_changed = _take(sql, node, inventory, staleness.loss_in_fleet, now)
+    cells_changed = _take(sql, node, previous, inventory, staleness.loss_in_fleet, now)
     return cells_changed or inventory.hindrance != previous.hindrance
 
 
@@ -39,7 +39,7 @@ def take_from_certify(sql: Sql, node: str, inventory: Inventory, now: datetime) 
     previous = _previous_inventory(sql, node)
     if previous is None:
         return False
-    cells_changed = _take(sql, node, inventory, staleness.loss_in_certify, now)
+    cells_changed = _take(sql, node, previous, inventory, staleness.loss_in_certify, now)
     for backend in inventory.backends:
         for report in backend.cells:
             _end_replaced_records(sql, node, report.cell, now)
@@ -57,7 +57,7 @@ def _previous_inventory(sql: Sql, node: str) -> Inventory | None:
     return Inventory.FromString(row.inventory or b"")
 
 
-def _take(sql: Sql, node: str, inventory: Inventory, loss_rule: _LossRule, now: datetime) -> bool:
+def _take(sql: Sql, node: str, previous: Inventory, inventory: Inventory, loss_rule: _LossRule, now: datetime) -> bool:
     """Replace the node's cells. Return whether a cell came, went, changed its outage or failed its check."""
     before = cells.of_node(sql, node)
     cells.delete_of_node(sql, node)
@@ -75,11 +75,17 @@ def _take(sql: Sql, node: str, inventory: Inventory, loss_rule: _LossRule, now: 
             _apply_loss(sql, row, loss_rule(_as_missing(row), inventory), now)
     nodes.set_inventory(sql, node, inventory, now)
     runs.extend_lease(sql, node, now)
-    outages_before = {row.cell_id: row.outage for row in before}
-    outages_after = {row.cell_id: row.outage for row in sql("SELECT cell_id, outage FROM cells WHERE node = ?", node)}
-    if outages_before.keys() != outages_after.keys():
+    after = cells.of_node(sql, node)
+    if _what_readers_learn(before, previous) != _what_readers_learn(after, inventory):
         nodes.mark_changed(sql, node)
+    outages_before = {row.cell_id: row.outage for row in before}
+    outages_after = {row.cell_id: row.outage for row in after}
     return a_check_failed or outages_before != outages_after
+
+
+def _what_readers_learn(rows: list[CellRow], inventory: Inventory) -> tuple[set[str], set[str], list[UnreadServer]]:
+    """Return the ids of a node's cells, those of them that are unseen, and the servers that were never read."""
+    return {row.cell_id for row in rows}, cells.unseen_ids(rows), cells.unread_servers(rows, inventory)
 
 
 def _passes_check(sql: Sql, node: str, report: CellReport, now: datetime) -> bool:

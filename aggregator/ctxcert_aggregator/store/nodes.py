@@ -20,6 +20,12 @@ def last_hello(sql: Sql, name: str) -> Hello:
     return Hello.FromString(row.hello or b"")
 
 
+def last_inventory(sql: Sql, name: str) -> Inventory:
+    """Return the last inventory of a node that has joined, without its cells."""
+    [row] = sql("SELECT inventory FROM nodes WHERE name = ?", name)
+    return Inventory.FromString(row.inventory or b"")
+
+
 def _update(sql: Sql, name: str, **columns: object) -> None:
     update(sql, "nodes", ("name", name), **columns)
 

@@ -11,7 +11,7 @@ from ctxcert.abilities import abilities_of
 from ctxcert.v1.admin_service_pb2 import NODE_STATE_REMOVED
 from ctxcert.v1.agent_service_pb2 import Hello
 from ctxcert.v1.certificate_pb2 import STATUS_STALE
-from ctxcert_aggregator.store import members, nodes, policy, runs, upgrades
+from ctxcert_aggregator.store import cells, members, nodes, policy, runs, upgrades
 from ctxcert_aggregator.store.audit import Act, note
 from ctxcert_aggregator.store.db.core import WORK, Sql, transaction
 from ctxcert_aggregator.store.rows import NodeRow, select
@@ -41,6 +41,9 @@ def greet(sql: Sql, hello: Hello, rival_is_here: bool, now: datetime) -> str | N
     sql.announce(WORK)
     if previous is not None and previous.machine != hello.machine:
         members.end_all_work(sql, node.name, STATUS_STALE, "the node is now another machine", Act(now))
+    if is_new_process:
+        cells.mark_unseen(sql, node.name)
+        nodes.mark_changed(sql, node.name)
     if previous is not None and abilities_of(previous) != abilities_of(hello):
         nodes.mark_changed(sql, node.name)  # its answers may say that the agent is too old
     if previous is not None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ctxcert.abilities import UNSTATED, abilities_of
 from ctxcert.answers.lifecycle import find_predecessors, has_expired, model_key
 from ctxcert.answers.purpose import for_first_agents
+from ctxcert.answers.unseen import as_far_as_seen
 from ctxcert.facts import text_of
 from ctxcert.v1.answer_pb2 import STATE_CERTIFIED, Answer
 from ctxcert.v1.cell_pb2 import Cell
@@ -28,7 +29,8 @@ from ctxcert_aggregator.rules.answers import (
 from ctxcert_aggregator.rules.skew import missing_for_job, needed_by_stored
 from ctxcert_aggregator.store import cells, counters, coverage, jobs, keys, records
 from ctxcert_aggregator.store.db.core import Sql, moment_or_none, ms, query, transaction
-from ctxcert_aggregator.store.nodes import last_hello, mark_changed
+from ctxcert_aggregator.store.nodes import last_hello, last_inventory, mark_changed
+from ctxcert_aggregator.store.rows import CellRow
 
 _LATEST = "SELECT records.*, withdrawn FROM records JOIN series ON series.id = series_id WHERE latest = 1"
 _CELL_EXISTS = "records.cell_id IN (SELECT cell_id FROM cells WHERE node = ?)"
@@ -87,7 +89,11 @@ def _latest_records(sql: Sql, clauses: str, *values: object) -> list[_Latest]:
 def answers(sql: Sql, node: str, now: datetime, *, for_its_agent: bool = False) -> Sequence[Answer]:
     """Return an answer for each cell and profile, and for each model that has gone until its record would expire."""
     endorsements = keys.endorsements(keys.public(sql))
-    found = list(_answers(sql, node, now))
+    rows = cells.of_node(sql, node)
+    found = list(_answers(sql, node, rows, now))
+    # An agent does this by itself, since it may see its backend again while the aggregator is away.
+    if rows and not for_its_agent:
+        found = as_far_as_seen(found, cells.unseen_ids(rows), cells.unread_servers(rows, last_inventory(sql, node)))
     for answer in found:
         if answer.sequence:
             answer.endorsements.extend(endorsements)
@@ -96,8 +102,8 @@ def answers(sql: Sql, node: str, now: datetime, *, for_its_agent: bool = False) 
     return found
 
 
-def _answers(sql: Sql, node: str, now: datetime) -> Iterator[Answer]:
-    present = [Cell.FromString(row.cell) for row in cells.of_node(sql, node)]
+def _answers(sql: Sql, node: str, rows: Sequence[CellRow], now: datetime) -> Iterator[Answer]:
+    present = [Cell.FromString(row.cell) for row in rows]
     profiles = {profile.name: profile for profile in coverage.profiles_of(sql, node)}
     own = {
         (latest.cell_id, latest.profile_name): latest.stored

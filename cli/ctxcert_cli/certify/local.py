@@ -1,6 +1,7 @@
 """One machine as a fleet of one: an aggregator and an agent, over real gRPC on a private socket."""
 
 import asyncio
+import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -16,13 +17,15 @@ from ctxcert_agent.target import Target
 from ctxcert_aggregator import local as local_aggregator
 
 _SOCKET_POLL_S = 0.005
+# A socket's path has about 100 bytes at most, and gRPC reads it as a URL.
+_FIT_FOR_A_SOCKET = re.compile(r"[A-Za-z0-9_./-]{1,75}")
 
 
 async def certify(
     target: Target, request: CertifyRequest, state_dir: Path, on_progress: Callable[[Progress], None]
 ) -> Record:
     """Run an aggregator and an agent in this process until the record is issued, or one of them fails."""
-    with tempfile.TemporaryDirectory(prefix="ctxcert-") as folder:
+    with tempfile.TemporaryDirectory(prefix="ctxcert-", dir=_place_for_socket()) as folder:
         socket = Path(folder) / "socket"
         address = f"unix:{socket}"
         aggregator = asyncio.create_task(local_aggregator.run(socket, state_dir))
@@ -43,6 +46,11 @@ async def certify(
     if record is None:
         raise CannotMeasure("the agent stopped before the record was issued")
     return record
+
+
+def _place_for_socket() -> str:
+    usual = tempfile.gettempdir()
+    return usual if _FIT_FOR_A_SOCKET.fullmatch(usual) else "/tmp"
 
 
 async def _follow(address: str, request: CertifyRequest, on_progress: Callable[[Progress], None]) -> Record | None:

@@ -137,6 +137,8 @@ type Answer struct {
 	ProfileUsers uint32 `protobuf:"varint,160,opt,name=profile_users,json=profileUsers,proto3" json:"profile_users,omitempty"`
 	// The same for the profile's workload. Neither field is a claim.
 	ProfileWorkload string `protobuf:"bytes,161,opt,name=profile_workload,json=profileWorkload,proto3" json:"profile_workload,omitempty"`
+	// The servers on this node that its agent has never read. The answer says nothing of them, whatever their weights.
+	UnreadServers []*UnreadServer `protobuf:"bytes,240,rep,name=unread_servers,json=unreadServers,proto3" json:"unread_servers,omitempty"`
 	// What fits in memory. This and the next two are 0 unless the record is valid.
 	FitsContext uint32 `protobuf:"varint,10,opt,name=fits_context,json=fitsContext,proto3" json:"fits_context,omitempty"`
 	// What holds when the whole prompt has to be read.
@@ -288,6 +290,13 @@ func (x *Answer) GetProfileWorkload() string {
 	return ""
 }
 
+func (x *Answer) GetUnreadServers() []*UnreadServer {
+	if x != nil {
+		return x.UnreadServers
+	}
+	return nil
+}
+
 func (x *Answer) GetFitsContext() uint32 {
 	if x != nil {
 		return x.FitsContext
@@ -433,7 +442,7 @@ var File_ctxcert_v1_answer_proto protoreflect.FileDescriptor
 const file_ctxcert_v1_answer_proto_rawDesc = "" +
 	"\n" +
 	"\x17ctxcert/v1/answer.proto\x12\n" +
-	"ctxcert.v1\x1a\x15ctxcert/v1/cell.proto\x1a\x1cctxcert/v1/certificate.proto\x1a\x19ctxcert/v1/envelope.proto\x1a\x15ctxcert/v1/fact.proto\x1a\x17ctxcert/v1/policy.proto\x1a\x17ctxcert/v1/record.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb1\n" +
+	"ctxcert.v1\x1a\x15ctxcert/v1/cell.proto\x1a\x1cctxcert/v1/certificate.proto\x1a\x19ctxcert/v1/envelope.proto\x1a\x15ctxcert/v1/fact.proto\x1a\x17ctxcert/v1/policy.proto\x1a\x17ctxcert/v1/record.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf3\n" +
 	"\n" +
 	"\x06Answer\x12'\n" +
 	"\x05state\x18\x01 \x01(\x0e2\x11.ctxcert.v1.StateR\x05state\x12\x16\n" +
@@ -446,7 +455,8 @@ const file_ctxcert_v1_answer_proto_rawDesc = "" +
 	"\acurrent\x18\b \x01(\bR\acurrent\x12'\n" +
 	"\x05scope\x18\t \x01(\v2\x11.ctxcert.v1.ScopeR\x05scope\x12$\n" +
 	"\rprofile_users\x18\xa0\x01 \x01(\rR\fprofileUsers\x12*\n" +
-	"\x10profile_workload\x18\xa1\x01 \x01(\tR\x0fprofileWorkload\x12!\n" +
+	"\x10profile_workload\x18\xa1\x01 \x01(\tR\x0fprofileWorkload\x12@\n" +
+	"\x0eunread_servers\x18\xf0\x01 \x03(\v2\x18.ctxcert.v1.UnreadServerR\runreadServers\x12!\n" +
 	"\ffits_context\x18\n" +
 	" \x01(\rR\vfitsContext\x12!\n" +
 	"\fcold_context\x18\v \x01(\rR\vcoldContext\x12!\n" +
@@ -509,35 +519,37 @@ var file_ctxcert_v1_answer_proto_goTypes = []any{
 	(*Answer)(nil),                // 1: ctxcert.v1.Answer
 	nil,                           // 2: ctxcert.v1.Answer.FactsEntry
 	(*Scope)(nil),                 // 3: ctxcert.v1.Scope
-	(*Latency)(nil),               // 4: ctxcert.v1.Latency
-	(Status)(0),                   // 5: ctxcert.v1.Status
-	(ResultClass)(0),              // 6: ctxcert.v1.ResultClass
-	(Level)(0),                    // 7: ctxcert.v1.Level
-	(*Provenance)(nil),            // 8: ctxcert.v1.Provenance
-	(*timestamppb.Timestamp)(nil), // 9: google.protobuf.Timestamp
-	(*Envelope)(nil),              // 10: ctxcert.v1.Envelope
-	(*Fact)(nil),                  // 11: ctxcert.v1.Fact
+	(*UnreadServer)(nil),          // 4: ctxcert.v1.UnreadServer
+	(*Latency)(nil),               // 5: ctxcert.v1.Latency
+	(Status)(0),                   // 6: ctxcert.v1.Status
+	(ResultClass)(0),              // 7: ctxcert.v1.ResultClass
+	(Level)(0),                    // 8: ctxcert.v1.Level
+	(*Provenance)(nil),            // 9: ctxcert.v1.Provenance
+	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
+	(*Envelope)(nil),              // 11: ctxcert.v1.Envelope
+	(*Fact)(nil),                  // 12: ctxcert.v1.Fact
 }
 var file_ctxcert_v1_answer_proto_depIdxs = []int32{
 	0,  // 0: ctxcert.v1.Answer.state:type_name -> ctxcert.v1.State
 	2,  // 1: ctxcert.v1.Answer.facts:type_name -> ctxcert.v1.Answer.FactsEntry
 	3,  // 2: ctxcert.v1.Answer.scope:type_name -> ctxcert.v1.Scope
-	4,  // 3: ctxcert.v1.Answer.cold:type_name -> ctxcert.v1.Latency
-	4,  // 4: ctxcert.v1.Answer.warm:type_name -> ctxcert.v1.Latency
-	5,  // 5: ctxcert.v1.Answer.status:type_name -> ctxcert.v1.Status
-	6,  // 6: ctxcert.v1.Answer.result_class:type_name -> ctxcert.v1.ResultClass
-	7,  // 7: ctxcert.v1.Answer.level:type_name -> ctxcert.v1.Level
-	8,  // 8: ctxcert.v1.Answer.provenance:type_name -> ctxcert.v1.Provenance
-	9,  // 9: ctxcert.v1.Answer.issued_at:type_name -> google.protobuf.Timestamp
-	9,  // 10: ctxcert.v1.Answer.expires_at:type_name -> google.protobuf.Timestamp
-	10, // 11: ctxcert.v1.Answer.envelope:type_name -> ctxcert.v1.Envelope
-	10, // 12: ctxcert.v1.Answer.endorsements:type_name -> ctxcert.v1.Envelope
-	11, // 13: ctxcert.v1.Answer.FactsEntry.value:type_name -> ctxcert.v1.Fact
-	14, // [14:14] is the sub-list for method output_type
-	14, // [14:14] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	4,  // 3: ctxcert.v1.Answer.unread_servers:type_name -> ctxcert.v1.UnreadServer
+	5,  // 4: ctxcert.v1.Answer.cold:type_name -> ctxcert.v1.Latency
+	5,  // 5: ctxcert.v1.Answer.warm:type_name -> ctxcert.v1.Latency
+	6,  // 6: ctxcert.v1.Answer.status:type_name -> ctxcert.v1.Status
+	7,  // 7: ctxcert.v1.Answer.result_class:type_name -> ctxcert.v1.ResultClass
+	8,  // 8: ctxcert.v1.Answer.level:type_name -> ctxcert.v1.Level
+	9,  // 9: ctxcert.v1.Answer.provenance:type_name -> ctxcert.v1.Provenance
+	10, // 10: ctxcert.v1.Answer.issued_at:type_name -> google.protobuf.Timestamp
+	10, // 11: ctxcert.v1.Answer.expires_at:type_name -> google.protobuf.Timestamp
+	11, // 12: ctxcert.v1.Answer.envelope:type_name -> ctxcert.v1.Envelope
+	11, // 13: ctxcert.v1.Answer.endorsements:type_name -> ctxcert.v1.Envelope
+	12, // 14: ctxcert.v1.Answer.FactsEntry.value:type_name -> ctxcert.v1.Fact
+	15, // [15:15] is the sub-list for method output_type
+	15, // [15:15] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_ctxcert_v1_answer_proto_init() }

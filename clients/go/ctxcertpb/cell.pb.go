@@ -437,6 +437,71 @@ func (x *Cell) GetTraits() *BackendTraits {
 	return nil
 }
 
+// Something that answers at an address in an agent's config, and of which the agent cannot make a cell.
+// It may have the same weights as a cell that is known.
+type UnreadServer struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its address, as the config gives it.
+	Address string `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	// Its kind, as in the fact `backend`. Empty when that is not known.
+	Backend string `protobuf:"bytes,2,opt,name=backend,proto3" json:"backend,omitempty"`
+	// The name of the model that cannot be read. Empty when not even its models could be listed.
+	Model         string `protobuf:"bytes,3,opt,name=model,proto3" json:"model,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UnreadServer) Reset() {
+	*x = UnreadServer{}
+	mi := &file_ctxcert_v1_cell_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UnreadServer) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UnreadServer) ProtoMessage() {}
+
+func (x *UnreadServer) ProtoReflect() protoreflect.Message {
+	mi := &file_ctxcert_v1_cell_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UnreadServer.ProtoReflect.Descriptor instead.
+func (*UnreadServer) Descriptor() ([]byte, []int) {
+	return file_ctxcert_v1_cell_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *UnreadServer) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
+func (x *UnreadServer) GetBackend() string {
+	if x != nil {
+		return x.Backend
+	}
+	return ""
+}
+
+func (x *UnreadServer) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
 var File_ctxcert_v1_cell_proto protoreflect.FileDescriptor
 
 const file_ctxcert_v1_cell_proto_rawDesc = "" +
@@ -488,7 +553,11 @@ const file_ctxcert_v1_cell_proto_rawDesc = "" +
 	"\n" +
 	"FactsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12&\n" +
-	"\x05value\x18\x02 \x01(\v2\x10.ctxcert.v1.FactR\x05value:\x028\x01*y\n" +
+	"\x05value\x18\x02 \x01(\v2\x10.ctxcert.v1.FactR\x05value:\x028\x01\"X\n" +
+	"\fUnreadServer\x12\x18\n" +
+	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x18\n" +
+	"\abackend\x18\x02 \x01(\tR\abackend\x12\x14\n" +
+	"\x05model\x18\x03 \x01(\tR\x05model*y\n" +
 	"\vResultClass\x12\x1c\n" +
 	"\x18RESULT_CLASS_UNSPECIFIED\x10\x00\x12&\n" +
 	"\"RESULT_CLASS_CONTENOX_PRODUCT_PATH\x10\x01\x12$\n" +
@@ -507,25 +576,26 @@ func file_ctxcert_v1_cell_proto_rawDescGZIP() []byte {
 }
 
 var file_ctxcert_v1_cell_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_ctxcert_v1_cell_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_ctxcert_v1_cell_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
 var file_ctxcert_v1_cell_proto_goTypes = []any{
 	(ResultClass)(0),      // 0: ctxcert.v1.ResultClass
 	(*Capacity)(nil),      // 1: ctxcert.v1.Capacity
 	(*BackendTraits)(nil), // 2: ctxcert.v1.BackendTraits
 	(*Cell)(nil),          // 3: ctxcert.v1.Cell
-	nil,                   // 4: ctxcert.v1.Cell.FactsEntry
-	(*Device)(nil),        // 5: ctxcert.v1.Device
-	(*ModelShape)(nil),    // 6: ctxcert.v1.ModelShape
-	(*Fact)(nil),          // 7: ctxcert.v1.Fact
+	(*UnreadServer)(nil),  // 4: ctxcert.v1.UnreadServer
+	nil,                   // 5: ctxcert.v1.Cell.FactsEntry
+	(*Device)(nil),        // 6: ctxcert.v1.Device
+	(*ModelShape)(nil),    // 7: ctxcert.v1.ModelShape
+	(*Fact)(nil),          // 8: ctxcert.v1.Fact
 }
 var file_ctxcert_v1_cell_proto_depIdxs = []int32{
 	0, // 0: ctxcert.v1.Cell.result_class:type_name -> ctxcert.v1.ResultClass
-	4, // 1: ctxcert.v1.Cell.facts:type_name -> ctxcert.v1.Cell.FactsEntry
+	5, // 1: ctxcert.v1.Cell.facts:type_name -> ctxcert.v1.Cell.FactsEntry
 	1, // 2: ctxcert.v1.Cell.capacity:type_name -> ctxcert.v1.Capacity
-	5, // 3: ctxcert.v1.Cell.devices:type_name -> ctxcert.v1.Device
-	6, // 4: ctxcert.v1.Cell.shape:type_name -> ctxcert.v1.ModelShape
+	6, // 3: ctxcert.v1.Cell.devices:type_name -> ctxcert.v1.Device
+	7, // 4: ctxcert.v1.Cell.shape:type_name -> ctxcert.v1.ModelShape
 	2, // 5: ctxcert.v1.Cell.traits:type_name -> ctxcert.v1.BackendTraits
-	7, // 6: ctxcert.v1.Cell.FactsEntry.value:type_name -> ctxcert.v1.Fact
+	8, // 6: ctxcert.v1.Cell.FactsEntry.value:type_name -> ctxcert.v1.Fact
 	7, // [7:7] is the sub-list for method output_type
 	7, // [7:7] is the sub-list for method input_type
 	7, // [7:7] is the sub-list for extension type_name
@@ -548,7 +618,7 @@ func file_ctxcert_v1_cell_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_ctxcert_v1_cell_proto_rawDesc), len(file_ctxcert_v1_cell_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   4,
+			NumMessages:   5,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

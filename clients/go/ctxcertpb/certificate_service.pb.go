@@ -368,7 +368,9 @@ type WatchRequest struct {
 	// The host. An agent assumes its own; on the aggregator, empty means every node.
 	Node string `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
 	// From the last update that was taken in. 0 starts with the present state of every node.
-	Cursor        uint64 `protobuf:"varint,2,opt,name=cursor,proto3" json:"cursor,omitempty"`
+	Cursor uint64 `protobuf:"varint,2,opt,name=cursor,proto3" json:"cursor,omitempty"`
+	// Lets the server leave out the answers that have not changed, and name them in `kept`. An older server ignores it.
+	OnlyChanges   bool `protobuf:"varint,240,opt,name=only_changes,json=onlyChanges,proto3" json:"only_changes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -415,6 +417,13 @@ func (x *WatchRequest) GetCursor() uint64 {
 		return x.Cursor
 	}
 	return 0
+}
+
+func (x *WatchRequest) GetOnlyChanges() bool {
+	if x != nil {
+		return x.OnlyChanges
+	}
+	return false
 }
 
 // A record that was revoked or went stale.
@@ -504,7 +513,10 @@ type Update struct {
 	// True when nothing more is pending.
 	CaughtUp bool `protobuf:"varint,5,opt,name=caught_up,json=caughtUp,proto3" json:"caught_up,omitempty"`
 	// The signing keys, oldest first.
-	Keys          []*SigningKey `protobuf:"bytes,6,rep,name=keys,proto3" json:"keys,omitempty"`
+	Keys []*SigningKey `protobuf:"bytes,6,rep,name=keys,proto3" json:"keys,omitempty"`
+	// Only with `only_changes`: the positions, from 0, of the node's last answers on this stream that still hold.
+	// The node's answers are now these, in this order, and then those in `answers`.
+	Kept          []uint32 `protobuf:"varint,240,rep,packed,name=kept,proto3" json:"kept,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -577,6 +589,13 @@ func (x *Update) GetCaughtUp() bool {
 func (x *Update) GetKeys() []*SigningKey {
 	if x != nil {
 		return x.Keys
+	}
+	return nil
+}
+
+func (x *Update) GetKept() []uint32 {
+	if x != nil {
+		return x.Kept
 	}
 	return nil
 }
@@ -697,22 +716,24 @@ const file_ctxcert_v1_certificate_service_proto_rawDesc = "" +
 	"\fPickResponse\x12,\n" +
 	"\aserving\x18\x01 \x03(\v2\x12.ctxcert.v1.AnswerR\aserving\x12,\n" +
 	"\afitting\x18\x02 \x03(\v2\x12.ctxcert.v1.AnswerR\afitting\x12*\n" +
-	"\x06others\x18\x03 \x03(\v2\x12.ctxcert.v1.AnswerR\x06others\":\n" +
+	"\x06others\x18\x03 \x03(\v2\x12.ctxcert.v1.AnswerR\x06others\"^\n" +
 	"\fWatchRequest\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x16\n" +
-	"\x06cursor\x18\x02 \x01(\x04R\x06cursor\"\x7f\n" +
+	"\x06cursor\x18\x02 \x01(\x04R\x06cursor\x12\"\n" +
+	"\fonly_changes\x18\xf0\x01 \x01(\bR\vonlyChanges\"\x7f\n" +
 	"\x05Ended\x12\x1a\n" +
 	"\bsequence\x18\x01 \x01(\rR\bsequence\x12*\n" +
 	"\x06status\x18\x02 \x01(\x0e2\x12.ctxcert.v1.StatusR\x06status\x12\x16\n" +
 	"\x06reason\x18\x03 \x01(\tR\x06reason\x12\x16\n" +
-	"\x06cursor\x18\x04 \x01(\x04R\x06cursor\"\xd4\x01\n" +
+	"\x06cursor\x18\x04 \x01(\x04R\x06cursor\"\xe9\x01\n" +
 	"\x06Update\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12,\n" +
 	"\aanswers\x18\x02 \x03(\v2\x12.ctxcert.v1.AnswerR\aanswers\x12'\n" +
 	"\x05ended\x18\x03 \x03(\v2\x11.ctxcert.v1.EndedR\x05ended\x12\x16\n" +
 	"\x06cursor\x18\x04 \x01(\x04R\x06cursor\x12\x1b\n" +
 	"\tcaught_up\x18\x05 \x01(\bR\bcaughtUp\x12*\n" +
-	"\x04keys\x18\x06 \x03(\v2\x16.ctxcert.v1.SigningKeyR\x04keys\"\x11\n" +
+	"\x04keys\x18\x06 \x03(\v2\x16.ctxcert.v1.SigningKeyR\x04keys\x12\x13\n" +
+	"\x04kept\x18\xf0\x01 \x03(\rR\x04kept\"\x11\n" +
 	"\x0fListKeysRequest\">\n" +
 	"\x10ListKeysResponse\x12*\n" +
 	"\x04keys\x18\x01 \x03(\v2\x16.ctxcert.v1.SigningKeyR\x04keys2\xb8\x02\n" +

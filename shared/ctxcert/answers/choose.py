@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from ctxcert.answers.purpose import by_cell, nearest, purpose_of, users_asked, with_enough_users
 from ctxcert.answers.query import matching, of_profile, unmet, wanted_facts, with_facts
 from ctxcert.answers.states import about
+from ctxcert.answers.unseen import why_in_doubt
 from ctxcert.errors import ConfigError
 from ctxcert.facts import FACTS, text_of, value_of
 from ctxcert.scope import users_in_words
@@ -27,8 +28,12 @@ def choose(answers: Sequence[Answer], query: Query) -> Answer:
     present = [answer for answer in found if answer.current]
     current = nearest(present, query)
     if len(current) == 1:
-        return current[0]
-    if current:
+        doubt = why_in_doubt(current[0], wanted)
+        if doubt is None:
+            return current[0]
+        state = STATE_AMBIGUOUS
+        reason = doubt
+    elif current:
         state = STATE_AMBIGUOUS
         reason = _why_ambiguous(current)
     elif present:

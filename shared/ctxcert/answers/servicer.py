@@ -10,7 +10,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from ctxcert.answers import paging, states
+from ctxcert.answers import changes, paging, states
 from ctxcert.answers.choose import choose, rank
 from ctxcert.answers.purpose import with_enough_users
 from ctxcert.answers.query import matching, wanted_facts
@@ -125,10 +125,13 @@ class CertificateService(CertificateServiceServicer):
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> AsyncIterator[pb.Update]:
         node = await self._source.scope(request.node, context)
+        sender = changes.Sender()
         async for update in self._source.updates(node, request.cursor, context):
             now = datetime.now(UTC)
             for answer in update.answers:
                 answer.CopyFrom(states.as_of(answer, now))
+            if request.only_changes:
+                sender.shorten(update)
             yield update
 
     async def ListKeys(self, request: pb.ListKeysRequest, context: Context) -> pb.ListKeysResponse:

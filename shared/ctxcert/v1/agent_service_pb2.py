@@ -28,7 +28,7 @@ from ctxcert.v1 import sample_pb2 as ctxcert_dot_v1_dot_sample__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x63txcert/v1/agent_service.proto\x12\nctxcert.v1\x1a\x15\x63txcert/v1/cell.proto\x1a\x14\x63txcert/v1/run.proto\x1a\x17\x63txcert/v1/sample.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa9\x02\n\x05Hello\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0f\n\x07process\x18\x03 \x01(\t\x12\x12\n\ngeneration\x18\x04 \x01(\r\x12\x18\n\x10generation_nonce\x18\x05 \x01(\t\x12\x16\n\x0espooled_run_id\x18\x06 \x01(\t\x12-\n\x06labels\x18\x07 \x03(\x0b\x32\x1d.ctxcert.v1.Hello.LabelsEntry\x12\x18\n\x10\x63heck_interval_s\x18\x08 \x01(\x01\x12\x0f\n\x07machine\x18\t \x01(\t\x12\x11\n\tabilities\x18\n \x03(\t\x12\x0e\n\x06method\x18\x0b \x01(\r\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"e\n\nCellReport\x12\x1e\n\x04\x63\x65ll\x18\x01 \x01(\x0b\x32\x10.ctxcert.v1.Cell\x12!\n\x05\x63heck\x18\x02 \x01(\x0b\x32\x12.ctxcert.v1.Sample\x12\x14\n\x0cneeds_window\x18\x03 \x01(\x08\"i\n\rBackendReport\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05\x63\x65lls\x18\x02 \x03(\x0b\x32\x16.ctxcert.v1.CellReport\x12#\n\x08problems\x18\x03 \x03(\x0b\x32\x11.ctxcert.v1.Error\"\x98\x01\n\tInventory\x12+\n\x08\x62\x61\x63kends\x18\x01 \x03(\x0b\x32\x19.ctxcert.v1.BackendReport\x12\x11\n\thindrance\x18\x02 \x01(\t\x12+\n\x07sent_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1e\n\x16unacknowledged_samples\x18\x04 \x01(\r\"\xb3\x01\n\x0c\x41gentMessage\x12*\n\tinventory\x18\x01 \x01(\x0b\x32\x15.ctxcert.v1.InventoryH\x00\x12$\n\x06sample\x18\x02 \x01(\x0b\x32\x12.ctxcert.v1.SampleH\x00\x12%\n\x07run_end\x18\x03 \x01(\x0b\x32\x12.ctxcert.v1.RunEndH\x00\x12\"\n\x05hello\x18\x04 \x01(\x0b\x32\x11.ctxcert.v1.HelloH\x00\x42\x06\n\x04\x62ody\"Z\n\x07Welcome\x12+\n\x07sent_at\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07lease_s\x18\x02 \x01(\x01\x12\x11\n\taddresses\x18\x03 \x03(\t\"d\n\x05Lease\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.ctxcert.v1.Run\x12\x19\n\x0cstop_after_s\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\tis_urgent\x18\x03 \x01(\x08\x42\x0f\n\r_stop_after_s\"D\n\x03\x41\x63k\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\x05index\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07refusal\x18\x03 \x01(\tB\x08\n\x06_index\"\x9e\x01\n\x11\x41ggregatorMessage\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x11.ctxcert.v1.LeaseH\x00\x12\x1e\n\x03\x61\x63k\x18\x02 \x01(\x0b\x32\x0f.ctxcert.v1.AckH\x00\x12\x15\n\x0bstop_run_id\x18\x03 \x01(\tH\x00\x12&\n\x07welcome\x18\x04 \x01(\x0b\x32\x13.ctxcert.v1.WelcomeH\x00\x42\x06\n\x04\x62ody2S\n\x0c\x41gentService\x12\x43\n\x04Work\x12\x18.ctxcert.v1.AgentMessage\x1a\x1d.ctxcert.v1.AggregatorMessage(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x63txcert/v1/agent_service.proto\x12\nctxcert.v1\x1a\x15\x63txcert/v1/cell.proto\x1a\x14\x63txcert/v1/run.proto\x1a\x17\x63txcert/v1/sample.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa9\x02\n\x05Hello\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0f\n\x07process\x18\x03 \x01(\t\x12\x12\n\ngeneration\x18\x04 \x01(\r\x12\x18\n\x10generation_nonce\x18\x05 \x01(\t\x12\x16\n\x0espooled_run_id\x18\x06 \x01(\t\x12-\n\x06labels\x18\x07 \x03(\x0b\x32\x1d.ctxcert.v1.Hello.LabelsEntry\x12\x18\n\x10\x63heck_interval_s\x18\x08 \x01(\x01\x12\x0f\n\x07machine\x18\t \x01(\t\x12\x11\n\tabilities\x18\n \x03(\t\x12\x0e\n\x06method\x18\x0b \x01(\r\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"e\n\nCellReport\x12\x1e\n\x04\x63\x65ll\x18\x01 \x01(\x0b\x32\x10.ctxcert.v1.Cell\x12!\n\x05\x63heck\x18\x02 \x01(\x0b\x32\x12.ctxcert.v1.Sample\x12\x14\n\x0cneeds_window\x18\x03 \x01(\x08\"\x94\x01\n\rBackendReport\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05\x63\x65lls\x18\x02 \x03(\x0b\x32\x16.ctxcert.v1.CellReport\x12#\n\x08problems\x18\x03 \x03(\x0b\x32\x11.ctxcert.v1.Error\x12)\n\x06unread\x18\xf0\x01 \x03(\x0b\x32\x18.ctxcert.v1.UnreadServer\"\x98\x01\n\tInventory\x12+\n\x08\x62\x61\x63kends\x18\x01 \x03(\x0b\x32\x19.ctxcert.v1.BackendReport\x12\x11\n\thindrance\x18\x02 \x01(\t\x12+\n\x07sent_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1e\n\x16unacknowledged_samples\x18\x04 \x01(\r\"\xb3\x01\n\x0c\x41gentMessage\x12*\n\tinventory\x18\x01 \x01(\x0b\x32\x15.ctxcert.v1.InventoryH\x00\x12$\n\x06sample\x18\x02 \x01(\x0b\x32\x12.ctxcert.v1.SampleH\x00\x12%\n\x07run_end\x18\x03 \x01(\x0b\x32\x12.ctxcert.v1.RunEndH\x00\x12\"\n\x05hello\x18\x04 \x01(\x0b\x32\x11.ctxcert.v1.HelloH\x00\x42\x06\n\x04\x62ody\"Z\n\x07Welcome\x12+\n\x07sent_at\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07lease_s\x18\x02 \x01(\x01\x12\x11\n\taddresses\x18\x03 \x03(\t\"d\n\x05Lease\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.ctxcert.v1.Run\x12\x19\n\x0cstop_after_s\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\tis_urgent\x18\x03 \x01(\x08\x42\x0f\n\r_stop_after_s\"D\n\x03\x41\x63k\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\x05index\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07refusal\x18\x03 \x01(\tB\x08\n\x06_index\"\x9e\x01\n\x11\x41ggregatorMessage\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x11.ctxcert.v1.LeaseH\x00\x12\x1e\n\x03\x61\x63k\x18\x02 \x01(\x0b\x32\x0f.ctxcert.v1.AckH\x00\x12\x15\n\x0bstop_run_id\x18\x03 \x01(\tH\x00\x12&\n\x07welcome\x18\x04 \x01(\x0b\x32\x13.ctxcert.v1.WelcomeH\x00\x42\x06\n\x04\x62ody2S\n\x0c\x41gentService\x12\x43\n\x04Work\x12\x18.ctxcert.v1.AgentMessage\x1a\x1d.ctxcert.v1.AggregatorMessage(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,20 +43,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HELLO_LABELSENTRY']._serialized_end=447
   _globals['_CELLREPORT']._serialized_start=449
   _globals['_CELLREPORT']._serialized_end=550
-  _globals['_BACKENDREPORT']._serialized_start=552
-  _globals['_BACKENDREPORT']._serialized_end=657
-  _globals['_INVENTORY']._serialized_start=660
-  _globals['_INVENTORY']._serialized_end=812
-  _globals['_AGENTMESSAGE']._serialized_start=815
-  _globals['_AGENTMESSAGE']._serialized_end=994
-  _globals['_WELCOME']._serialized_start=996
-  _globals['_WELCOME']._serialized_end=1086
-  _globals['_LEASE']._serialized_start=1088
-  _globals['_LEASE']._serialized_end=1188
-  _globals['_ACK']._serialized_start=1190
-  _globals['_ACK']._serialized_end=1258
-  _globals['_AGGREGATORMESSAGE']._serialized_start=1261
-  _globals['_AGGREGATORMESSAGE']._serialized_end=1419
-  _globals['_AGENTSERVICE']._serialized_start=1421
-  _globals['_AGENTSERVICE']._serialized_end=1504
+  _globals['_BACKENDREPORT']._serialized_start=553
+  _globals['_BACKENDREPORT']._serialized_end=701
+  _globals['_INVENTORY']._serialized_start=704
+  _globals['_INVENTORY']._serialized_end=856
+  _globals['_AGENTMESSAGE']._serialized_start=859
+  _globals['_AGENTMESSAGE']._serialized_end=1038
+  _globals['_WELCOME']._serialized_start=1040
+  _globals['_WELCOME']._serialized_end=1130
+  _globals['_LEASE']._serialized_start=1132
+  _globals['_LEASE']._serialized_end=1232
+  _globals['_ACK']._serialized_start=1234
+  _globals['_ACK']._serialized_end=1302
+  _globals['_AGGREGATORMESSAGE']._serialized_start=1305
+  _globals['_AGGREGATORMESSAGE']._serialized_end=1463
+  _globals['_AGENTSERVICE']._serialized_start=1465
+  _globals['_AGENTSERVICE']._serialized_end=1548
 # @@protoc_insertion_point(module_scope)

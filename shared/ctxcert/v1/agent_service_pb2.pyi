@@ -153,6 +153,7 @@ class BackendReport(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     CELLS_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
+    UNREAD_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its address, as the config gives it. It is only ever compared and shown."""
     @_builtins.property
@@ -163,16 +164,21 @@ class BackendReport(_message.Message):
     def problems(self) -> _containers.RepeatedCompositeFieldContainer[_sample_pb2.Error]:
         """Why the backend, or one of its models, gave no cell."""
 
+    @_builtins.property
+    def unread(self) -> _containers.RepeatedCompositeFieldContainer[_cell_pb2.UnreadServer]:
+        """What may be serving there, and gave no cell in this check. Agents up to 0.2.0 send none."""
+
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         cells: _abc.Iterable[Global___CellReport] | None = ...,
         problems: _abc.Iterable[_sample_pb2.Error] | None = ...,
+        unread: _abc.Iterable[_cell_pb2.UnreadServer] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cells", b"cells", "name", b"name", "problems", b"problems"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cells", b"cells", "name", b"name", "problems", b"problems", "unread", b"unread"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

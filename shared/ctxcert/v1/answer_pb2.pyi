@@ -126,6 +126,7 @@ class Answer(_message.Message):
     SCOPE_FIELD_NUMBER: _builtins.int
     PROFILE_USERS_FIELD_NUMBER: _builtins.int
     PROFILE_WORKLOAD_FIELD_NUMBER: _builtins.int
+    UNREAD_SERVERS_FIELD_NUMBER: _builtins.int
     FITS_CONTEXT_FIELD_NUMBER: _builtins.int
     COLD_CONTEXT_FIELD_NUMBER: _builtins.int
     WARM_CONTEXT_FIELD_NUMBER: _builtins.int
@@ -199,6 +200,10 @@ class Answer(_message.Message):
         """The conditions under which the contexts hold. Absent without a record, and from an aggregator of release 0.2.0."""
 
     @_builtins.property
+    def unread_servers(self) -> _containers.RepeatedCompositeFieldContainer[_cell_pb2.UnreadServer]:
+        """The servers on this node that its agent has never read. The answer says nothing of them, whatever their weights."""
+
+    @_builtins.property
     def cold(self) -> _record_pb2.Latency:
         """Cold turns at the certified or provisional tier. A chain without a stable prefix pays this on every turn."""
 
@@ -240,6 +245,7 @@ class Answer(_message.Message):
         scope: _record_pb2.Scope | None = ...,
         profile_users: _builtins.int = ...,
         profile_workload: _builtins.str = ...,
+        unread_servers: _abc.Iterable[_cell_pb2.UnreadServer] | None = ...,
         fits_context: _builtins.int = ...,
         cold_context: _builtins.int = ...,
         warm_context: _builtins.int = ...,
@@ -263,7 +269,7 @@ class Answer(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cold", b"cold", "envelope", b"envelope", "expires_at", b"expires_at", "issued_at", b"issued_at", "provenance", b"provenance", "scope", b"scope", "warm", b"warm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cell_id", b"cell_id", "certified_context", b"certified_context", "chain_digest", b"chain_digest", "cold", b"cold", "cold_context", b"cold_context", "concurrency", b"concurrency", "current", b"current", "endorsements", b"endorsements", "envelope", b"envelope", "expires_at", b"expires_at", "facts", b"facts", "fits_context", b"fits_context", "fits_is_limit", b"fits_is_limit", "issued_at", b"issued_at", "latency_tier", b"latency_tier", "level", b"level", "model", b"model", "node", b"node", "output_tokens", b"output_tokens", "profile_users", b"profile_users", "profile_workload", b"profile_workload", "provenance", b"provenance", "provisional_context", b"provisional_context", "reason", b"reason", "result_class", b"result_class", "scope", b"scope", "sequence", b"sequence", "state", b"state", "status", b"status", "warm", b"warm", "warm_context", b"warm_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cell_id", b"cell_id", "certified_context", b"certified_context", "chain_digest", b"chain_digest", "cold", b"cold", "cold_context", b"cold_context", "concurrency", b"concurrency", "current", b"current", "endorsements", b"endorsements", "envelope", b"envelope", "expires_at", b"expires_at", "facts", b"facts", "fits_context", b"fits_context", "fits_is_limit", b"fits_is_limit", "issued_at", b"issued_at", "latency_tier", b"latency_tier", "level", b"level", "model", b"model", "node", b"node", "output_tokens", b"output_tokens", "profile_users", b"profile_users", "profile_workload", b"profile_workload", "provenance", b"provenance", "provisional_context", b"provisional_context", "reason", b"reason", "result_class", b"result_class", "scope", b"scope", "sequence", b"sequence", "state", b"state", "status", b"status", "unread_servers", b"unread_servers", "warm", b"warm", "warm_context", b"warm_context"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

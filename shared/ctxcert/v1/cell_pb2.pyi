@@ -268,3 +268,35 @@ class Cell(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Cell: _TypeAlias = Cell  # noqa: Y015
+
+@_typing.final
+class UnreadServer(_message.Message):
+    """Something that answers at an address in an agent's config, and of which the agent cannot make a cell.
+    It may have the same weights as a cell that is known.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    BACKEND_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """Its address, as the config gives it."""
+    backend: _builtins.str
+    """Its kind, as in the fact `backend`. Empty when that is not known."""
+    model: _builtins.str
+    """The name of the model that cannot be read. Empty when not even its models could be listed."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        backend: _builtins.str = ...,
+        model: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "backend", b"backend", "model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnreadServer: _TypeAlias = UnreadServer  # noqa: Y015

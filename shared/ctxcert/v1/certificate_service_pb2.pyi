@@ -225,19 +225,23 @@ class WatchRequest(_message.Message):
 
     NODE_FIELD_NUMBER: _builtins.int
     CURSOR_FIELD_NUMBER: _builtins.int
+    ONLY_CHANGES_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """The host. An agent assumes its own; on the aggregator, empty means every node."""
     cursor: _builtins.int
     """From the last update that was taken in. 0 starts with the present state of every node."""
+    only_changes: _builtins.bool
+    """Lets the server leave out the answers that have not changed, and name them in `kept`. An older server ignores it."""
     def __init__(
         self,
         *,
         node: _builtins.str = ...,
         cursor: _builtins.int = ...,
+        only_changes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "node", b"node"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "node", b"node", "only_changes", b"only_changes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -289,6 +293,7 @@ class Update(_message.Message):
     CURSOR_FIELD_NUMBER: _builtins.int
     CAUGHT_UP_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
+    KEPT_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """The host. It is empty in an update that only moves the cursor on."""
     cursor: _builtins.int
@@ -307,6 +312,12 @@ class Update(_message.Message):
     def keys(self) -> _containers.RepeatedCompositeFieldContainer[_envelope_pb2.SigningKey]:
         """The signing keys, oldest first."""
 
+    @_builtins.property
+    def kept(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Only with `only_changes`: the positions, from 0, of the node's last answers on this stream that still hold.
+        The node's answers are now these, in this order, and then those in `answers`.
+        """
+
     def __init__(
         self,
         *,
@@ -316,10 +327,11 @@ class Update(_message.Message):
         cursor: _builtins.int = ...,
         caught_up: _builtins.bool = ...,
         keys: _abc.Iterable[_envelope_pb2.SigningKey] | None = ...,
+        kept: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "caught_up", b"caught_up", "cursor", b"cursor", "ended", b"ended", "keys", b"keys", "node", b"node"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "caught_up", b"caught_up", "cursor", b"cursor", "ended", b"ended", "kept", b"kept", "keys", b"keys", "node", b"node"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

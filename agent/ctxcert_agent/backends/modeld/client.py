@@ -15,11 +15,12 @@ from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert_agent.backends.modeld.calls import SERVICE, Call, TimedMessage, failure_of
 from ctxcert_agent.backends.modeld.lease import Address, locate
-from ctxcert_agent.failure import Failure
+from ctxcert_agent.failure import Dropped, Failure
 from ctxcert_agent.wire.endpoint import unreachable
 from ctxcert_agent.wire.loose_json import parse, text_at
 
 ANSWER_LIMIT_S = 15
+_CLOSED = "the connection closed in mid-call"
 
 
 class _JsonCodec(CodecBase):
@@ -90,7 +91,7 @@ class ModeldClient:
         except GRPCError as error:
             call.error = error.message or error.status.name
         except (StreamTerminatedError, ProtocolError):
-            call.error = "the connection closed in mid-call"
+            call.error = _CLOSED
         except OSError as error:
             raise unreachable(self._url, error) from None
         call.ended = time.monotonic()
@@ -102,6 +103,8 @@ class ModeldClient:
                 call = await self.call(method, request)
         except TimeoutError:
             raise Failure(pb.ERROR_KIND_TIMEOUT, f"modeld did not answer {method} within {limit_s:.0f} s") from None
+        if call.error == _CLOSED and method in ("Health", "ListModels"):  # no model can be the cause of these
+            raise Dropped(pb.ERROR_KIND_UNREACHABLE, f"{self._url} does not answer as modeld: {call.error}")
         if call.error and method == "Health":
             raise Failure(pb.ERROR_KIND_PROTOCOL, f"{self._url} does not answer as modeld: {call.error}")
         if call.error:
