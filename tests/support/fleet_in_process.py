@@ -197,7 +197,7 @@ class ScriptedAgent:
         self._channel = None
         self._unread = []
 
-    async def connect(self, **hello):
+    async def connect(self, problems=(), **hello):
         await self.hang_up()
         self.generation += 1
         self._channel = self.identity.channel()
@@ -206,7 +206,7 @@ class ScriptedAgent:
         usual = {"node": self.identity.name, "process": self.process, "generation": self.generation}
         await self.stream.write(AgentMessage(hello=Hello(**usual | {"check_interval_s": 0.05} | hello)))
         await self.read("welcome")
-        await self.report()
+        await self.report(problems)
 
     async def hang_up(self):
         if self._channel:

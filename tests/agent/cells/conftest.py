@@ -12,3 +12,9 @@ def cell_of(tmp_path):
         return (await find_cell(Target(server.url, **target), tmp_path / "cache")).cell
 
     return describe
+
+
+@pytest.fixture
+def no_process(monkeypatch):
+    """Do not look for a backend's process. That takes long on a host where other servers run."""
+    monkeypatch.setattr("ctxcert_agent.backends.http.find_server", lambda *_: None)

@@ -95,9 +95,9 @@ async def test_contenox_is_asked_once_for_all_models_and_again_at_the_next_check
     source = CellSource(Target(scripted(dialect="ollama", models=("a", "b", "c")).url, contenox=program))
     poller = BackendPoller(source, Settings(tmp_path, [source], labels={}))
 
-    for checks, version in enumerate(["v1.0.0", "v1.0.1"], 1):
+    for searches, version in [(1, "v1.0.0"), (2, "v1.0.0"), (4, "v1.0.1")]:  # a change is read twice
         (tmp_path / "version").write_text(f"contenox version {version}")
         await poller.check()
 
         assert [text_of(each.cell.facts, "contenox_version") for each in poller.report.cells] == [version] * 3
-        assert (tmp_path / "calls").read_text() == "\n" * checks
+        assert (tmp_path / "calls").read_text() == "\n" * searches

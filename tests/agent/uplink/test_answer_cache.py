@@ -11,10 +11,11 @@ import pytest
 from ctxcert.errors import ConfigError
 from ctxcert.v1 import answer_pb2 as pb
 from ctxcert.v1.agent_service_pb2 import BackendReport, CellReport
+from ctxcert.v1.cell_pb2 import UnreadServer
 from ctxcert.v1.certificate_pb2 import STATUS_REVOKED
 from ctxcert.v1.certificate_service_pb2 import Ended, PickRequest, Query, Update, WatchRequest
 from ctxcert.v1.certificate_service_pb2_grpc import CertificateServiceStub
-from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP, ERROR_KIND_UNREACHABLE, Error
+from ctxcert.v1.sample_pb2 import ERROR_KIND_BUSY, ERROR_KIND_SETUP, ERROR_KIND_UNREACHABLE, Error
 from ctxcert_agent.uplink import answer_cache, answer_socket, cache_files
 from tests.support.signed_records import answer, public, record
 
@@ -24,6 +25,10 @@ AWAY = [BackendReport(name="url", problems=[Error(kind=ERROR_KIND_UNREACHABLE)])
 
 def seeing(*records):
     return [BackendReport(name="url", cells=[CellReport(cell=each.cell) for each in records])]
+
+
+def unread(kind=ERROR_KIND_SETUP, **server):
+    return BackendReport(name="other", problems=[Error(kind=kind)], unread=[UnreadServer(address="other", **server)])
 
 
 def telling(*answers, cursor=1, ended=()):
@@ -54,14 +59,58 @@ async def running(start):
     return cache, stub
 
 
-async def test_it_answers_after_a_restart_with_the_backend_away_but_not_before_it_has_looked(running, start):
+async def test_after_a_restart_it_vouches_only_once_it_has_seen_the_backend(running, start, folder, reader):
     cache, stub = await start()
     with pytest.raises(grpc.aio.AioRpcError, match="Deadline"):
         await stub.Get(GET, timeout=0.1)
 
-    cache.update_cells(AWAY)
+    got = []
+    for reports in (AWAY, AWAY, seeing(record()), AWAY):
+        cache.update_cells(reports)
+        got.append(await asyncio.to_thread(reader, socket=folder / "s", memory=folder / "seen.json"))
 
-    assert (await stub.Get(GET)).certified_context == 8192
+    assert [each[:2] for each in got] == [(0, "stale"), (0, "stale"), (8192, "certified"), (8192, "certified")]
+    assert "has not seen its backend since it started" in got[0].reason
+
+
+async def test_after_a_restart_a_backend_with_the_same_cell_is_not_vouched_for_while_it_loads(running, start):
+    running[0].update_cells([*seeing(record()), BackendReport(name="other", cells=[CellReport(cell=record().cell)])])
+    cache, stub = await start()
+
+    cache.update_cells([*seeing(record()), BackendReport(name="other", problems=AWAY[0].problems)])
+    assert (await stub.Get(GET)).state == pb.STATE_CERTIFIED
+    cache.update_cells([*seeing(record()), unread(ERROR_KIND_BUSY)])
+    assert (await stub.Get(GET)).state == pb.STATE_AMBIGUOUS
+
+
+@pytest.mark.parametrize(
+    ("server", "question", "state"),
+    [
+        ({}, {}, pb.STATE_AMBIGUOUS),
+        ({}, {"backend": "llama-server", "model": "m", "facts": {"slots": "2"}}, pb.STATE_AMBIGUOUS),
+        ({"backend": "llama-server", "model": "m"}, {"backend": "llama-server", "model": "m"}, pb.STATE_AMBIGUOUS),
+        ({"backend": "ollama"}, {"backend": "llama-server"}, pb.STATE_CERTIFIED),
+        ({"model": "other"}, {"model": "m"}, pb.STATE_CERTIFIED),
+        ({}, {"facts": {"backend_settings": "-c 8192"}}, pb.STATE_CERTIFIED),
+    ],
+)
+async def test_a_server_that_was_never_read_does_not_get_its_twins_claim(running, server, question, state):
+    cache, stub = running
+    known = record(slots=2, backend_settings="-c 8192")
+    cache.receive(telling(answer(known)))
+    query = Query(model_digest="00", **question)
+
+    cache.update_cells([*seeing(known), unread(**server)])
+
+    got = await stub.Get(query)
+    assert (got.state, "never been able to read" in got.reason) == (state, state == pb.STATE_AMBIGUOUS)
+    assert len((await stub.Pick(PickRequest())).serving) == 1
+    cache.update_cells(
+        [*seeing(known), BackendReport(name="other", cells=[CellReport(cell=record(model_digest="ff").cell)])]
+    )
+    assert (await stub.Get(query)).state == pb.STATE_CERTIFIED
+    cache.update_cells([*seeing(known), unread(ERROR_KIND_BUSY)])  # its weights are known by now
+    assert (await stub.Get(query)).state == pb.STATE_CERTIFIED
 
 
 @pytest.mark.parametrize(("change", "offered"), [({"slots": 4}, 0), ({"driver_version": "2"}, 8192)])
@@ -70,7 +119,10 @@ async def test_a_change_that_the_aggregator_has_not_heard_of_outlasts_a_restart(
     before = await running[1].Get(GET)
     cache, stub = await start()
     cache.update_cells(AWAY)
+    unseen = await stub.Get(GET)
+    cache.update_cells(seeing(record(**change)))
 
+    assert (unseen.state, unseen.provisional_context) == (pb.STATE_STALE, 0)
     for got in (before, await stub.Get(GET)):
         assert (got.state, got.certified_context, got.provisional_context) == (pb.STATE_STALE, 0, offered)
         assert next(iter(change)) in got.reason

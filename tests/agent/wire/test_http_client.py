@@ -77,8 +77,8 @@ async def test_a_request_carries_its_path_host_key_and_body(monkeypatch):
 @pytest.mark.parametrize(
     ("answer", "kind", "words"),
     [
-        (b"", pb.ERROR_KIND_PROTOCOL, "closed the connection without an answer"),
-        (OK[:-1], pb.ERROR_KIND_PROTOCOL, "closed the connection"),
+        (b"", pb.ERROR_KIND_UNREACHABLE, "closed the connection without an answer"),
+        (OK[:-1], pb.ERROR_KIND_UNREACHABLE, "closed the connection"),
         (b"\0\0\0\4\0\0\0\0\0", pb.ERROR_KIND_PROTOCOL, "does not speak HTTP/1.1"),
         (b"SSH-2.0-x\r\n\r\n", pb.ERROR_KIND_PROTOCOL, "does not speak HTTP/1.1"),
         (b"HTTP/1.1 302 Found\r\nLocation: /y\r\nContent-Length: 0\r\n\r\n", pb.ERROR_KIND_UNSUPPORTED, "HTTP 302"),
