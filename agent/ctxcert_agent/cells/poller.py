@@ -146,8 +146,9 @@ class BackendPoller:
         report.unread.extend(unread.values())
         return report, found
 
-    def _unread(self, kind: str | None = None, model: str = "") -> UnreadServer:
-        return UnreadServer(address=self.source.target.url, backend=kind or self.source.target.backend, model=model)
+    def _unread(self, kind: str = "", model: str = "") -> UnreadServer:
+        target = self.source.target
+        return UnreadServer(address=target.url, backend=kind or target.backend or "", model=model)
 
     async def _find_all(self, report: BackendReport, found: dict[str, Found], unread: dict[str, UnreadServer]) -> None:
         """Add cells to `report` and `found`, and keep in `unread` whatever may be served and is not read yet."""

@@ -142,13 +142,30 @@ def _open_files(pid: int) -> set[str]:
     return names
 
 
-def read_process(pid: int) -> LocalProcess | None:
+class ProcessTree:
+    """The children of every process. Finding one process's children takes a look at all, so a search shares one."""
+
+    def __init__(self) -> None:
+        self._children: dict[int, list[int]] = {}
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error):
+                self._children.setdefault(psutil.Process(pid).ppid(), []).append(pid)
+
+    def family_of(self, pid: int) -> list[int]:
+        """Return a process and then its descendants."""
+        family = [pid]
+        for member in family:
+            family += [child for child in self._children.get(member, []) if child not in family]
+        return family
+
+
+def read_process(pid: int, tree: ProcessTree | None = None) -> LocalProcess | None:
     """Return what can be read of a process, or None if it is gone or hidden."""
     try:
         process = psutil.Process(pid)
         cwd = _if_allowed(process.cwd)
         return LocalProcess(
-            pids=[pid, *(child.pid for child in process.children(recursive=True))],
+            pids=tree.family_of(pid) if tree else [pid, *(child.pid for child in process.children(recursive=True))],
             # Counted from boot, since the start time itself moves when the clock is set.
             instance=f"{pid}@{process.create_time() - psutil.boot_time():.1f}",
             argv=process.cmdline(),

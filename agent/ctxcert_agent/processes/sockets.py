@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from ctxcert_agent.processes.local import LocalProcess, read_process
+from ctxcert_agent.processes.local import LocalProcess, ProcessTree, read_process
 
 # As /proc/net/tcp writes these states.
 _ESTABLISHED = "01"
@@ -78,10 +78,13 @@ def network_of(pid: int) -> Network:
 def servers_in(network: Network, is_server: IsServer) -> dict[int, LocalProcess]:
     """Return the servers that listen in a network, by port. A port that has any other owner too is left out."""
     listeners = network.listeners()
+    if not listeners:
+        return {}
+    tree = ProcessTree()
     pids_by_inode = _owners(network.pids, {listener.inode for listener in listeners})
-    servers_by_pid = {pid: _server(pid, is_server) for pid in set(pids_by_inode.values())}
+    servers_by_pid = {pid: _server(pid, is_server, tree) for pid in set(pids_by_inode.values())}
     hidden = [listener for listener in listeners if listener.inode not in pids_by_inode]
-    candidates = _servers_of_users(network, {listener.uid for listener in hidden}, is_server)
+    candidates = _servers_of_users(network, {listener.uid for listener in hidden}, is_server, tree)
 
     owners_by_port: dict[int, list[LocalProcess | None]] = {}
     for listener in listeners:
@@ -97,8 +100,8 @@ def servers_in(network: Network, is_server: IsServer) -> dict[int, LocalProcess]
     return servers
 
 
-def _server(pid: int, is_server: IsServer) -> LocalProcess | None:
-    process = read_process(pid)
+def _server(pid: int, is_server: IsServer, tree: ProcessTree) -> LocalProcess | None:
+    process = read_process(pid, tree)
     return process if process and is_server(process) else None
 
 
@@ -123,12 +126,14 @@ def eldest(pids: list[int]) -> int:
     return pids[0]
 
 
-def _servers_of_users(network: Network, users: set[int], is_server: IsServer) -> dict[int, list[LocalProcess]]:
+def _servers_of_users(
+    network: Network, users: set[int], is_server: IsServer, tree: ProcessTree
+) -> dict[int, list[LocalProcess]]:
     servers: dict[int, list[LocalProcess]] = {}
     for pid in network.pids if users else ():
         with contextlib.suppress(psutil.Error):
             user = psutil.Process(pid).uids().effective
-            if user in users and (server := _server(pid, is_server)):
+            if user in users and (server := _server(pid, is_server, tree)):
                 servers.setdefault(user, []).append(server)
     return servers
 

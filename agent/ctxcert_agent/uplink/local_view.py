@@ -33,8 +33,8 @@ def local_cells_after(reports: Sequence[BackendReport], before: Inventory) -> In
     after = Inventory()
     for report in reports:
         # Two backends may offer the same cell. The one that is seen keeps it, and the other counts as never read.
-        earlier = cells_before.get(report.name, ())
-        earlier = [each for each in earlier if not (_is_unseen(each) and each.cell.id in seen_now)]
+        saved = cells_before.get(report.name, ())
+        earlier = [each for each in saved if not (_is_unseen(each) and each.cell.id in seen_now)]
         after.backends.add(name=report.name, cells=_cells_of_backend(report, earlier), unread=report.unread)
     return after
 

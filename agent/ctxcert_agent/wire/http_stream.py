@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from typing import Any
@@ -69,6 +70,10 @@ class ChatStream(ABC):
         self._other = b""  # what is not an event: an error's body, or a web page
         self._seen_event = False
 
+    @property
+    def is_refusal(self) -> bool:
+        return self.status not in (0, 200)
+
     @abstractmethod
     def payload(self, line: bytes) -> bytes | None:
         """Return the JSON in a line, or None if it holds none."""
@@ -114,7 +119,7 @@ class ChatStream(ABC):
         """Finish the reply, whether the server ended the body or the connection broke."""
         self.feed(at, b"\n")
         other = self._other.decode(errors="replace")
-        if self.status and self.status != 200:
+        if self.is_refusal:
             failure = http_failure(self.status, other)
             if self.status in (502, 504):  # the backend took the turn, and failed it or was too slow for its gateway
                 failure.kind = pb.ERROR_KIND_BACKEND
@@ -163,6 +168,9 @@ class HttpDecoder:
         self._client_left = False
 
     def take(self) -> list[Reply]:
+        for stream in self._unanswered:
+            if stream and stream.is_refusal:  # the caller gave up at the status, and the body is still to come
+                stream.end(time.monotonic())
         replies = self._replies
         self._replies = []
         return replies
@@ -213,7 +221,7 @@ class HttpDecoder:
     def _end_response(self, at: float, *, is_complete: bool) -> None:
         stream = self._unanswered.popleft()
         # An answer that is cut off because the client left is not the backend's failure.
-        if stream and (is_complete or not self._client_left):
+        if stream and (is_complete or stream.is_refusal or not self._client_left):
             stream.end(at)
         self._responses = _carry_over(self._responses, _response_parser())
 

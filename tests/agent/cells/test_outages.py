@@ -248,4 +248,4 @@ async def test_what_may_be_serving_and_gives_no_cell_is_reported_as_unread(scrip
     assert await unread(scripted().url, contenox=tmp_path / "missing") == [("llama-server", "scripted")]
     assert await unread(f"http://127.0.0.1:{free_port()}") == []
     assert await unread(embedder.url) == []
-    assert await unread(scripted(dialect="ollama", models=()).url) == []
+    assert await unread(scripted(dialect="openai", models=()).url) == []

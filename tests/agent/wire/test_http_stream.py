@@ -119,3 +119,17 @@ def test_events_of_any_shape_give_a_reply_or_a_failure(events, stream_type):
     reply = read(*[(1, json.dumps(event).encode() + b"\n") for event in events], stream_type=stream_type)
 
     assert reply.failure or reply.figures.ending
+
+
+@pytest.mark.parametrize("client_has_left", [False, True])
+def test_a_refusal_is_the_backends_even_if_the_caller_reads_only_its_status(client_has_left):
+    decoder = HttpDecoder(CompletionStream)
+    decoder.from_client(0, b"POST /v1/chat/completions HTTP/1.1\r\nHost: tap\r\nContent-Length: 2\r\n\r\n{}")
+    decoder.from_server(1, b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 40\r\n\r\n")
+    if client_has_left:
+        decoder.from_client(2, b"")
+        decoder.from_server(2, b"")
+
+    [reply] = decoder.take()
+
+    assert reply.failure.kind == pb.ERROR_KIND_BUSY
