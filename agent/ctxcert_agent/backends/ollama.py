@@ -70,6 +70,7 @@ class Ollama(HttpBackend):
     name = "ollama"
     usual_port = 11434
     how_to_add_model = "download one with `ollama pull NAME`"
+    unloads_models = True
     stream_type = OllamaStream
     usual_think = Think.OFF
     think_provider = "ollama"  # contenox v0.36 does not read the capability from the server
