@@ -10,8 +10,8 @@ from pathlib import Path
 
 import grpc
 
+from ctxcert.system.connections import allow_many_connections
 from ctxcert_aggregator.admin.authority import load_authority
-from ctxcert_aggregator.rpc.listening import allow_many_connections
 
 METHOD = "/echo/Echo"
 

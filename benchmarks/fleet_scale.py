@@ -21,6 +21,7 @@ import psutil
 
 from benchmarks.fleet_echo import METHOD, echo_server
 from benchmarks.fleet_seed import cell, seed
+from ctxcert.system.connections import allow_many_connections
 from ctxcert.system.service import configure_logs
 from ctxcert.trust.identity import Identity
 from ctxcert.v1.admin_service_pb2 import RevokeCertificateRequest
@@ -31,7 +32,6 @@ from ctxcert_agent.runs.spool import Spool
 from ctxcert_agent.uplink.answer_cache import AnswerCache
 from ctxcert_agent.uplink.credentials import Credentials, begin_lineage
 from ctxcert_agent.uplink.link import Link
-from ctxcert_aggregator.rpc.listening import allow_many_connections
 from tests.support.fleet_processes import Fleet
 from tests.support.postgres import Postgres
 

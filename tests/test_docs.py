@@ -9,6 +9,7 @@ from typing import get_args
 import click
 import pytest
 
+from ctxcert import limits
 from ctxcert.facts import FACTS
 from ctxcert.text.toml import Section
 from ctxcert.v1.record_pb2 import Record
@@ -89,6 +90,15 @@ def test_every_name_has_its_place(page, names):
     text = (ROOT / "docs" / page).read_text()
 
     assert [name for name in names if not re.search(rf"`{name}\b", text)] == []
+
+
+def test_the_documented_limits_are_the_limits():
+    units = {"": 1, "KiB": 2**10, "MiB": 2**20, "s": 1}
+    rows = re.findall(r"\| ([\d,]+) ?(\w*) \|.*\| `([A-Z_]+)` \|", (ROOT / "docs/limits.md").read_text())
+
+    documented = {name: int(number.replace(",", "")) * units[unit] for number, unit, name in rows}
+
+    assert documented == {name: value for name, value in vars(limits).items() if re.fullmatch("[A-Z][A-Z_]+", name)}
 
 
 def test_the_documented_defaults_are_the_defaults(tmp_path):

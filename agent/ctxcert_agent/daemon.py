@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ctxcert.system import state
+from ctxcert.system.connections import allow_many_connections
 from ctxcert.system.service import report_to_systemd, run_together
 from ctxcert_agent.config import load_settings
 from ctxcert_agent.node import Agent
@@ -14,6 +15,7 @@ from ctxcert_agent.uplink.credentials import Credentials
 
 async def run(config: Path, state_dir: Path) -> None:
     """Serve a fleet until cancelled."""
+    allow_many_connections()
     with state.own(state_dir):
         drain = Drain(state_dir)
         await drain.restore()  # before anything that could keep us from starting

@@ -6,6 +6,7 @@ from pathlib import Path
 import grpc
 
 from ctxcert.errors import ConfigError
+from ctxcert.rpc.options import call_limits
 from ctxcert.system import state
 from ctxcert.v1.agent_service_pb2_grpc import add_AgentServiceServicer_to_server
 from ctxcert.v1.control_service_pb2_grpc import add_ControlServiceServicer_to_server
@@ -37,7 +38,7 @@ async def run(socket_path: Path, state_dir: Path) -> None:
             await upgrades.review(store, datetime.now(UTC))
             sessions = Sessions()
             scheduler = Scheduler(store, sessions, Rules(), keys.NO_SECRET)
-            server = grpc.aio.server()
+            server = grpc.aio.server(options=call_limits())
             add_AgentServiceServicer_to_server(Agents(store, sessions, scheduler), server)
             add_ControlServiceServicer_to_server(Control(store, sessions, scheduler), server)
             server.add_insecure_port(f"unix:{socket_path}")

@@ -10,8 +10,9 @@ import structlog
 
 from ctxcert.answers.servicer import Health, add_certificate_service, set_health
 from ctxcert.errors import CannotMeasure, ConfigError
-from ctxcert.rpc.options import server_options
+from ctxcert.rpc.options import call_limits, fleet_options, join_options
 from ctxcert.system import state
+from ctxcert.system.connections import allow_many_connections
 from ctxcert.system.service import report_to_systemd, run_together
 from ctxcert.v1.admin_service_pb2_grpc import add_AdminServiceServicer_to_server
 from ctxcert.v1.agent_service_pb2_grpc import add_AgentServiceServicer_to_server
@@ -24,7 +25,7 @@ from ctxcert_aggregator.rpc.admin import Admin
 from ctxcert_aggregator.rpc.agents import Agents
 from ctxcert_aggregator.rpc.certificates import StoredAnswers
 from ctxcert_aggregator.rpc.identities import IdentityService
-from ctxcert_aggregator.rpc.listening import allow_many_connections, bind_privately, check_free, serving
+from ctxcert_aggregator.rpc.listening import bind_privately, check_free, serving
 from ctxcert_aggregator.scheduler.loop import Scheduler
 from ctxcert_aggregator.scheduler.sessions import Sessions
 from ctxcert_aggregator.store import keys, policy, upgrades, upkeep
@@ -93,13 +94,13 @@ async def _serve(store: Store, authority: Authority, config: AggregatorConfig, s
 
 
 def _new_servers(store: Store) -> _Servers:
-    fleet = grpc.aio.server(interceptors=[access.Guard(access.by_identity(store))], options=server_options())
+    fleet = grpc.aio.server(interceptors=[access.Guard(access.by_identity(store))], options=fleet_options())
     join = grpc.aio.server(
         interceptors=[access.Guard(access.stranger)],
-        options=server_options() + _JOIN_LIMITS,
+        options=join_options() + _JOIN_LIMITS,
         maximum_concurrent_rpcs=_MOST_JOINS_AT_ONCE,
     )
-    local = grpc.aio.server(interceptors=[access.Guard(access.local_admin)])
+    local = grpc.aio.server(interceptors=[access.Guard(access.local_admin)], options=call_limits())
     return _Servers(fleet=fleet, join=join, local=local)
 
 

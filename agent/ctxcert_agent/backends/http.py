@@ -1,7 +1,6 @@
 """What the backends that speak HTTP share."""
 
 import asyncio
-import json
 import re
 import time
 from abc import abstractmethod
@@ -10,6 +9,7 @@ from typing import Any, ClassVar
 
 from yarl import URL
 
+from ctxcert.text.nesting import TooComplex, parse_json
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert_agent.backends.base import Backend
 from ctxcert_agent.failure import Failure
@@ -24,7 +24,6 @@ from ctxcert_agent.wire.reply import Message, OnOutput, Reply
 from ctxcert_agent.wire.tap import Decoder
 
 _ANSWER_LIMIT_S = 15
-_LARGEST_ANSWER_BYTES = 64 * 2**20
 _RATE_LIMIT_TRIES = 5
 _LONGEST_RATE_LIMIT_S = 120  # after a longer Retry-After the backend counts as busy
 _USUAL_API = "/v1"
@@ -136,8 +135,6 @@ class HttpBackend(Backend):
             async with asyncio.timeout(limit_s), request(self.endpoint, URL(url), body, self._key) as response:
                 async for _, piece in response.pieces():
                     data += piece
-                    if len(data) > _LARGEST_ANSWER_BYTES:
-                        raise Failure(pb.ERROR_KIND_PROTOCOL, f"the answer from {url} does not end")
         except TimeoutError:
             raise Failure(pb.ERROR_KIND_TIMEOUT, f"{url} did not answer within {limit_s:.0f} s") from None
         return response, data.decode(errors="replace")
@@ -151,7 +148,9 @@ class HttpBackend(Backend):
             failure = http_failure(status, text)
             raise Failure(failure.kind, without_key(f"{url}: {failure}", self._key))
         try:
-            return json.loads(text)
+            return parse_json(text)
+        except TooComplex as error:
+            raise Failure(pb.ERROR_KIND_PROTOCOL, f"the answer from {url} {error}") from None
         except ValueError:
             raise Failure(pb.ERROR_KIND_PROTOCOL, f"{url} did not answer with JSON") from None
 
@@ -194,6 +193,8 @@ class HttpBackend(Backend):
                     async for at, data in response.pieces():
                         stream.status = response.status
                         stream.feed(at, data)
+                        if stream.is_cut_off:
+                            break
                 except BrokenOff:
                     pass  # the stream knows whether it was complete
                 stream.status = response.status

@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ctxcert import limits
 from ctxcert.facts import digest, known
 from ctxcert.v1.fact_pb2 import FACT_SOURCE_MODEL_FILE
 from ctxcert_agent.backends.base import Description
 from ctxcert_agent.cache import Cache
 from ctxcert_agent.processes.local import LocalProcess
 
-_LARGEST_FILE_BYTES = 32 * 2**20
 _PROMPT_FILES = ("tokenizer_config.json", "chat_template.jinja", "chat_template.json", "generation_config.json")
 
 
@@ -41,7 +41,7 @@ def text_at_start(process: LocalProcess, name: str, seen_before: Cache) -> str:
 def _read(process: LocalProcess, name: str) -> tuple[Path, str]:
     path = process.file(name)
     with contextlib.suppress(OSError):
-        if path and path.is_file() and path.stat().st_size <= _LARGEST_FILE_BYTES:
+        if path and path.is_file() and path.stat().st_size <= limits.SERVER_FILE_BYTES:
             return path, path.read_text(encoding="utf-8-sig", errors="replace")
     raise Unsettled(f"The server's file {Path(name).name} cannot be read; run ctxcert as the server's user.")
 
@@ -50,6 +50,10 @@ def parse_yaml(text: str, name: str) -> dict[Any, Any]:
     """Return the mapping in a YAML file. Raises Unsettled if it holds none."""
     import yaml  # here, so that agents and workers for other backends do not load it
 
+    if len(text) > limits.SETTINGS_FILE_BYTES:
+        raise Unsettled(
+            f"The server's file {Path(name).name} is larger than {limits.in_mib(limits.SETTINGS_FILE_BYTES)}."
+        )
     with contextlib.suppress(yaml.YAMLError, ValueError, RecursionError):
         mapping = yaml.safe_load(text) or {}
         if isinstance(mapping, dict):

@@ -67,8 +67,9 @@ class Acp:
         """Make a call and return its result. Output that the session shows until then is reported."""
         assert self._child
         call_id = next(self._ids)
+        self._child.expect_answer()
         acp_messages.send(self._child, {"id": call_id, "method": method, "params": params})
-        while line := await self._child.stdout.readline():
+        while line := await self._child.read_line():
             at = time.monotonic()
             message = parse(line)
             message_id = dig(message, "id")

@@ -5,9 +5,11 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ctxcert import limits
 from ctxcert.errors import ConfigError
 from ctxcert.facts import digest
 from ctxcert.text.files import read_text
+from ctxcert.text.nesting import TooComplex, parse_json
 from ctxcert_agent.backends.base import Think
 from ctxcert_agent.wire.loose_json import dig, list_at
 from ctxcert_agent.workload.token_counter import PAD, TokenCounter, pad_tokens
@@ -92,9 +94,13 @@ def on_model(config: dict[str, Any], model: str) -> dict[str, Any]:
 def read_chain(path: Path) -> dict[str, Any]:
     """Return the chain in a file. Raises ConfigError if it is none, or if one of its tasks acts by itself."""
     try:
-        chain = json.loads(read_text(path))
+        chain = parse_json(read_text(path, limits.CHAIN_FILE_BYTES))
     except json.JSONDecodeError as error:
         raise ConfigError(f"{path}, line {error.lineno}: this is not valid JSON: {error.msg}") from None
+    except TooComplex as error:
+        raise ConfigError(f"{path} {error}") from None
+    except ValueError as error:  # a number with thousands of digits
+        raise ConfigError(f"{path} is not valid JSON: {error}") from None
     _check_keys(chain, str(path))
     tasks = list_at(chain, "tasks")
     if not any(dig(task, "handler") == _ANSWERING for task in tasks):

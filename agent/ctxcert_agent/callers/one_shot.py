@@ -11,7 +11,6 @@ from ctxcert_agent.wire.tap import Tap
 
 # v0.36 exits with this when an answer that it did not stream reaches the output cap, as ours are meant to.
 _AT_THE_CAP = "token limit reached"
-_READ_BYTES = 1 << 16
 
 
 class OneShot:
@@ -35,7 +34,7 @@ class OneShot:
     async def turn(self, text: str, on_output: OnOutput) -> None:
         child = await self._contenox.start_one_shot(text)
         try:
-            while data := await child.stdout.read(_READ_BYTES):
+            while data := await child.read():
                 on_output(Output(time.monotonic(), data.decode(errors="replace")))
             exit_status = await child.process.wait()
             if exit_status != 0:

@@ -5,9 +5,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ctxcert import limits
 from ctxcert.errors import ConfigError
 from ctxcert.facts import digest
-from ctxcert.text.files import read_text
+from ctxcert.text.files import read_bytes, read_text
+from ctxcert.text.nesting import too_deep
 from ctxcert_agent.callers.chain import on_model, read_chain
 from ctxcert_agent.target import LEAN, LEAN_AGENT
 from ctxcert_agent.wire.loose_json import dig, parse
@@ -73,7 +75,7 @@ class OwnAgent:
 
     def _compiled(self, home: Path) -> Path:
         for file in (home / ".contenox" / ".generated").glob("chain-agent-*.json"):
-            if dig(parse(file.read_bytes()), "id") == _OUR_NAME:
+            if dig(parse(read_bytes(file, limits.CHAIN_FILE_BYTES)), "id") == _OUR_NAME:
                 return file
         raise ConfigError(f"contenox made no agent of {self._path}; `contenox agent list` says why")
 
@@ -100,23 +102,32 @@ def _read_declarations(path: Path) -> dict[str, str]:
         path = path.parent
     if not path.is_dir():
         return {f"{_OUR_NAME}.md": _renamed(_read_declaration(path), path)}
-    texts = {f"{_OUR_NAME}/{file.relative_to(path)}": _read_declaration(file) for file in _files_of_tree(path)}
+    texts = {}
+    size_bytes = 0
+    for file in _files_of_tree(path):
+        text = _read_declaration(file)
+        texts[f"{_OUR_NAME}/{file.relative_to(path)}"] = text
+        size_bytes += len(text.encode())
+        if size_bytes > limits.CHAIN_FILE_BYTES:
+            raise ConfigError(f"the files of {path} are larger than {limits.in_mib(limits.CHAIN_FILE_BYTES)} together")
     first = f"{_OUR_NAME}/{_FIRST_FILE}"
     return texts | {first: _renamed(texts[first], path / _FIRST_FILE)}
 
 
-def _files_of_tree(folder: Path) -> list[Path]:
+def _files_of_tree(folder: Path, level: int = 1) -> list[Path]:
     """Return the files that contenox reads of an agent's folder. It follows no link to a branch."""
+    if level > limits.NESTING_LEVELS:
+        raise ConfigError(f"{folder} {too_deep()}")
     files = [folder / _FIRST_FILE, *(folder / name for name in _OPTIONAL_FILES if (folder / name).exists())]
     for branch in sorted(file.parent for file in folder.glob(f"*/{_FIRST_FILE}")):
         if not branch.is_symlink():
-            files += _files_of_tree(branch)
+            files += _files_of_tree(branch, level + 1)
     return files
 
 
 def _read_declaration(file: Path) -> str:
     """Return a declaration's text. Raises ConfigError if it is none, or if it brings servers."""
-    text = read_text(file)
+    text = read_text(file, limits.CHAIN_FILE_BYTES)
     header = _HEADER.match(text)
     if not header:
         raise _no_declaration(file)

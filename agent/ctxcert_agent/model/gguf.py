@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from ctxcert import limits
 from ctxcert.errors import ConfigError
 
 # Several times what the largest published models need, and small enough to refuse a bad file at once.
-_MAX_HEADER_BYTES = 256 * 2**20
 MAX_STRINGS = 3_000_000
 _MAX_KEYS = 4096
 MAX_TENSORS = 65_536
@@ -92,8 +92,8 @@ class _Cursor:
         self.position += count
         if self.position > self.size:
             raise self.damaged(f"its header runs past the end, at {self.size} bytes; is it truncated?")
-        if self.position > _MAX_HEADER_BYTES:
-            raise self.damaged(f"its header is over {_MAX_HEADER_BYTES >> 20} MiB")
+        if self.position > limits.GGUF_HEADER_BYTES:
+            raise self.damaged(f"its header is over {limits.in_mib(limits.GGUF_HEADER_BYTES)}")
 
     def take(self, count: int) -> bytes:
         self.file.seek(self.position)

@@ -1,14 +1,15 @@
 """A Hugging Face folder: config.json in GGUF's terms, and the headers of its safetensors files."""
 
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ctxcert import limits
 from ctxcert.errors import ConfigError
+from ctxcert.text.files import read_bytes
+from ctxcert.text.nesting import TooComplex, parse_json
 from ctxcert_agent.model.gguf import Tensor
 from ctxcert_agent.model.shape import as_dimension
 
-_MAX_JSON_BYTES = 32 * 2**20
 _EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 _RECURRENT_LAYER_TYPES = ("linear_attention", "mamba", "conv")
 # Published Gemma 3 configs leave out whatever equals the defaults in transformers.
@@ -26,11 +27,11 @@ _DTYPES = {"bfloat16": _Dtype("BF16", 2), "float16": _Dtype("F16", 2), "float32"
 
 
 def _parse(path: Path, data: bytes) -> Config:
-    if len(data) > _MAX_JSON_BYTES:
-        raise ConfigError(f"{path} holds over {_MAX_JSON_BYTES >> 20} MiB of JSON, which no model needs")
     try:
-        value = json.loads(data)
-    except (ValueError, RecursionError) as error:
+        value = parse_json(data)
+    except TooComplex as error:
+        raise ConfigError(f"{path} {error}") from None
+    except ValueError as error:
         raise ConfigError(f"{path} does not hold valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise ConfigError(f"{path} does not hold a JSON object")
@@ -38,8 +39,7 @@ def _parse(path: Path, data: bytes) -> Config:
 
 
 def _read_json(path: Path) -> Config:
-    with path.open("rb") as file:
-        return _parse(path, file.read(_MAX_JSON_BYTES + 1))
+    return _parse(path, read_bytes(path, limits.MODEL_JSON_BYTES))
 
 
 def read_config(path: Path) -> Config:
@@ -160,10 +160,12 @@ def weight_files(folder: Path) -> list[Path]:
 
 def read_tensors(path: Path) -> list[Tensor]:
     """Return the tensors that the header of a safetensors file lists."""
+    if path.is_fifo():  # opening it would wait for ever
+        raise ConfigError(f"{path} is not a regular file")
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         data_bytes = path.stat().st_size - 8 - length
-        if data_bytes < 0 or length > _MAX_JSON_BYTES:
+        if data_bytes < 0 or length > limits.MODEL_JSON_BYTES:
             raise ConfigError(f"{path} is not a sound safetensors file: its header claims {length} bytes")
         header = _parse(path, file.read(length))
     header.pop("__metadata__", None)

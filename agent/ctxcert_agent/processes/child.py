@@ -9,15 +9,16 @@ from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import Sequence
 from pathlib import Path
 
-from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP
+from ctxcert import limits
+from ctxcert.v1.sample_pb2 import ERROR_KIND_CALLER, ERROR_KIND_SETUP
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.processes import privileges
+from ctxcert_agent.wire.allowance import Allowance
 
 _COMMAND_LIMIT_S = 60
 _STOP_LIMIT_S = 2
 _READ_BYTES = 64 * 2**10
 _STDERR_TAIL_BYTES = 4096
-_LONGEST_LINE_BYTES = 64 * 2**20
 
 
 class Child:
@@ -27,8 +28,29 @@ class Child:
         assert process.stdout
         self.process = process
         self.stdout = process.stdout
+        self.expect_answer()
         self._stderr_tail = b""
         self._drain = asyncio.create_task(self._drain_stderr())
+
+    def expect_answer(self) -> None:
+        """Count the output afresh from here. `read` and `read_line` raise Failure once it is past the limits."""
+        self._allowance = Allowance("contenox's output", ERROR_KIND_CALLER)
+
+    async def read(self) -> bytes:
+        """Return the next bytes of stdout, or none at its end."""
+        data = await self.stdout.read(_READ_BYTES)
+        self._allowance.spend(len(data), pieces=1)
+        return data
+
+    async def read_line(self) -> bytes:
+        """Return the next line of stdout, or nothing at its end."""
+        try:
+            line = await self.stdout.readline()
+        except ValueError:  # the line alone is past the limit
+            self._allowance.spend(limits.ANSWER_BYTES + 1)
+            raise
+        self._allowance.spend(len(line), pieces=1)
+        return line
 
     async def _drain_stderr(self) -> None:
         """Keep reading stderr. contenox logs the whole conversation there, and blocks if nobody reads it."""
@@ -53,7 +75,8 @@ class Child:
         # asyncio sees a process end only when its pipes are closed, and a grandchild could hold those open.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_STOP_LIMIT_S):
-                await self.stdout.read()
+                while await self.stdout.read(_READ_BYTES):
+                    pass
                 await self.process.wait()
         self._drain.cancel()
 
@@ -73,7 +96,7 @@ async def start(argv: Sequence[str | Path], cwd: Path, env: dict[str, str], talk
         stdin=PIPE if talk else DEVNULL,
         stdout=PIPE,
         stderr=PIPE,
-        limit=_LONGEST_LINE_BYTES,
+        limit=limits.ANSWER_BYTES,
         preexec_fn=privileges.dropper(cwd),
     )
     try:
@@ -99,9 +122,11 @@ async def output_of(argv: Sequence[str | Path], cwd: Path, env: dict[str, str]) 
     """Run a command that must succeed, and return its stdout."""
     command = " ".join(str(word) for word in argv[:3])
     child = await start(argv, cwd, env)
+    output = bytearray()
     try:
         async with asyncio.timeout(_COMMAND_LIMIT_S):
-            output = await child.stdout.read()
+            while data := await child.read():
+                output += data
             status = await child.process.wait()
             if status != 0:
                 raise Failure(ERROR_KIND_SETUP, f"`{command}` failed: {await child.last_words()}")

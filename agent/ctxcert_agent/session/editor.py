@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ctxcert_agent.callers import acp_messages
+from ctxcert_agent.failure import Failure
 from ctxcert_agent.processes.child import Child
 from ctxcert_agent.wire.loose_json import dig, parse, text_at
 
@@ -59,12 +60,18 @@ class Editor:
         await self._child.stop()
 
     def _call(self, method: str, params: object) -> None:
+        self._child.expect_answer()
         acp_messages.send(self._child, {"id": next(self._ids), "method": method, "params": params})
 
     async def _read(self) -> None:
-        while line := await self._child.stdout.readline():
-            self._receive(parse(line))
-        self._on_event(Exit(await self._child.last_words()))
+        try:
+            while line := await self._child.read_line():
+                self._receive(parse(line))
+        except Failure as failure:
+            await self._child.stop()
+            self._on_event(Exit(str(failure)))
+        else:
+            self._on_event(Exit(await self._child.last_words()))
 
     def _receive(self, message: Any) -> None:
         method = dig(message, "method")

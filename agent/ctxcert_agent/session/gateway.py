@@ -13,12 +13,12 @@ from typing import Any, Self
 
 from aiohttp import web
 
+from ctxcert import limits
 from ctxcert_agent.backends.http import HttpBackend
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.session.dialects import DIALECTS, Body, Dialect, ScriptedCall
-from ctxcert_agent.wire.loose_json import list_at, text_at
+from ctxcert_agent.wire.loose_json import list_at, parse, text_at
 
-_LARGEST_REQUEST_BYTES = 256 * 2**20
 _LISTINGS = ("/v1/models", "/api/tags", "/api/show", "/api/version")  # these change nothing, and are passed on
 
 
@@ -51,6 +51,13 @@ def tool_name(tool: Any) -> str:
     return text_at(tool, "function", "name") or ""
 
 
+async def _body_of(request: web.Request) -> Body:
+    body = parse(await request.read())
+    if not isinstance(body, dict):
+        raise web.HTTPBadRequest(text="The request is not a JSON object within ctxcert's limits.")
+    return body
+
+
 class Gateway:
     """Listens on loopback, under a path that only our contenox knows, and hands each chat request to `on_request`."""
 
@@ -62,7 +69,7 @@ class Gateway:
 
     async def __aenter__(self) -> Self:
         secret = secrets.token_hex(16)
-        app = web.Application(client_max_size=_LARGEST_REQUEST_BYTES)
+        app = web.Application(client_max_size=limits.REQUEST_BYTES)
         app.router.add_route("*", f"/{secret}/{{rest:.*}}", self._handle)
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
         await self._runner.setup()
@@ -79,7 +86,7 @@ class Gateway:
             return await self._chat(request)
         for path in _LISTINGS:
             if request.path.endswith(path):
-                return await self._listing(path, await request.json() if request.can_read_body else None)
+                return await self._listing(path, await _body_of(request) if request.can_read_body else None)
         raise web.HTTPNotFound
 
     async def _listing(self, path: str, body: object) -> web.Response:
@@ -99,7 +106,7 @@ class Gateway:
         return web.Response(status=status, text=text, content_type="application/json")
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        chat = ChatRequest(await request.json(), self.dialect)
+        chat = ChatRequest(await _body_of(request), self.dialect)
         self._on_request(chat)
         response = web.StreamResponse()
         response.content_type = self.dialect.content_type if chat.is_streamed else "application/json"

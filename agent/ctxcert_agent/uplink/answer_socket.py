@@ -6,16 +6,14 @@ import socket
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-import grpc
 import structlog
 
 from ctxcert.answers.servicer import AnswerSource, Health, add_certificate_service, set_health
 from ctxcert.errors import ConfigError
 from ctxcert.system.state import AGENT_SOCKET, LONGEST_SOCKET_PATH
+from ctxcert_agent.uplink import socket_limits
 
 log = structlog.get_logger()
-
-_OPTIONS = [("grpc.max_receive_message_length", 64 * 1024)]  # any local user may call
 
 
 def usual_path(state_dir: Path) -> Path:
@@ -32,7 +30,7 @@ async def serving(source: AnswerSource, path: Path, *, configured: bool) -> Asyn
 
     A path that cannot be used is an error if the operator configured it. Otherwise the agent goes on without a socket.
     """
-    server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=256)
+    server = socket_limits.new_server()
     health = Health()
     add_certificate_service(server, source, health)
     await set_health(health, serving=True)
@@ -42,12 +40,14 @@ async def serving(source: AnswerSource, path: Path, *, configured: bool) -> Asyn
         log.error("certificates are not served here; set `socket` in the config", path=str(path), problem=problem)
         yield
         return
-    server.add_insecure_port(f"unix:{path}")
-    path.chmod(0o666)
+    private = path.with_name(f".{path.name}")
+    server.add_insecure_port(f"unix:{private}")
+    private.chmod(0o600)
     await server.start()
-    log.info("serving certificates", socket=str(path))
     try:
-        yield
+        async with socket_limits.relaying(path, private):
+            log.info("serving certificates", socket=str(path))
+            yield
     finally:
         await server.stop(grace=0.1)
 

@@ -21,6 +21,24 @@ def from_first_content(outputs: list[Output]) -> list[Output]:
     return list(itertools.dropwhile(_is_blank, _without_banner(outputs)))
 
 
+class ContentWatch:
+    """Tells when an answer's first content has come, at a cost that does not grow with the filler before it."""
+
+    def __init__(self) -> None:
+        self._filler: list[Output] = []
+
+    def sees_content(self, output: Output) -> bool:
+        """Take the next output, and return whether `from_first_content` would now give any."""
+        self._filler.append(output)
+        if _is_blank(output):
+            return False
+        if from_first_content(self._filler):
+            return True
+        if "━" not in output.text:  # words that are no content lie inside an open banner, so only its opening matters
+            self._filler = [replace(output, text="━ llama-swap ")]
+        return False
+
+
 def model_outputs(reply: Reply) -> list[Output]:
     """Return a reply's outputs without the filler before them.
 

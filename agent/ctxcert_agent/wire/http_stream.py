@@ -8,13 +8,14 @@ from typing import Any
 
 import h11
 
+from ctxcert import limits
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert_agent.failure import Failure
+from ctxcert_agent.wire.allowance import Allowance
 from ctxcert_agent.wire.compression import BodyDecoder
 from ctxcert_agent.wire.loose_json import dig, parse, text_at
 from ctxcert_agent.wire.reply import OnOutput, Output, Reply, ToolCall
 
-_LONGEST_LINE_BYTES = 16 << 20
 _MOST_OTHER_BYTES = 4096
 _WEB_PAGE = re.compile(r"\s*<(!doctype|html|head|body|\?xml)", re.I)
 _OVERFLOW = re.compile(
@@ -64,8 +65,10 @@ class ChatStream(ABC):
     def __init__(self, reply: Reply, on_output: OnOutput = lambda _: None) -> None:
         self.reply = reply
         self.status = 0
+        self.is_cut_off = False  # it went past a limit, and nothing more is read
         self._on_output = on_output
-        self._pending = b""  # the start of a line whose end has not come yet
+        self._allowance = Allowance()
+        self._pending = bytearray()  # the start of a line whose end has not come yet
         self._other = b""  # what is not an event: an error's body, or a web page
         self._seen_event = False
 
@@ -99,20 +102,40 @@ class ChatStream(ABC):
             if name != call.name:  # some servers repeat the name in every piece
                 call.name += name
             call.arguments += arguments
+            if len(calls) > limits.TOOL_CALLS or len(call.name) + len(call.arguments) > limits.TOOL_CALL_CHARS:
+                limit = f"{limits.TOOL_CALLS:,} calls of {limits.TOOL_CALL_CHARS:,} characters each"
+                raise Failure(pb.ERROR_KIND_PROTOCOL, f"the backend's tool calls do not end: the limit is {limit}")
             self.output(at, name + arguments)
 
     def feed(self, at: float, data: bytes) -> None:
-        """Read the next bytes of the body, which may be split anywhere."""
-        *lines, self._pending = (self._pending + data).split(b"\n")
-        for line in lines:
-            self._read_line(at, line.strip())
-        if len(self._pending) > _LONGEST_LINE_BYTES:
-            self._pending = b""
-            self.fail(Failure(pb.ERROR_KIND_PROTOCOL, "the backend sent an endless line"))
+        """Read the next bytes of the body, which may be split anywhere. Past a limit the reply fails."""
+        if self.is_cut_off:
+            return
+        try:
+            self._read_lines(at, data)
+        except Failure as failure:
+            self.is_cut_off = True
+            self.fail(failure)
+
+    def _read_lines(self, at: float, data: bytes) -> None:
+        self._allowance.spend(pieces=data.count(b"\n"))
+        *line_ends, rest = data.split(b"\n")
+        for line_end in line_ends:
+            self._extend_line(line_end)
+            self._read_line(at, bytes(self._pending).strip())
+            self._pending.clear()
+        self._extend_line(rest)
+
+    def _extend_line(self, data: bytes) -> None:
+        if len(self._pending) + len(data) > limits.ANSWER_LINE_BYTES:
+            limit = limits.in_mib(limits.ANSWER_LINE_BYTES)
+            raise Failure(pb.ERROR_KIND_PROTOCOL, f"the backend sent an endless line: the limit is {limit}")
+        self._pending += data
 
     def end(self, at: float) -> None:
         """Finish the reply, whether the server ended the body or the connection broke."""
-        self.feed(at, b"\n")
+        if self._pending:
+            self.feed(at, b"\n")
         other = self._other.decode(errors="replace")
         if self.status and self.status != 200:
             failure = http_failure(self.status, other)

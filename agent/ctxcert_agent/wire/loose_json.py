@@ -1,14 +1,15 @@
 """Reading other programs' JSON, where any field may be missing, null or of another type."""
 
-import json
 from typing import Any
+
+from ctxcert.text.nesting import parse_json
 
 
 def parse(data: bytes | str) -> Any:
-    """Return the JSON value, or None if the data is not JSON."""
+    """Return the JSON value, or None if the data is not JSON or is past a limit."""
     try:
-        return json.loads(data)
-    except (ValueError, RecursionError):
+        return parse_json(data)
+    except ValueError:
         return None
 
 

@@ -9,6 +9,10 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, Self, cast
 
+from ctxcert import limits
+from ctxcert.v1.sample_pb2 import ERROR_KIND_CALLER
+from ctxcert_agent.failure import Failure
+from ctxcert_agent.wire.allowance import Allowance
 from ctxcert_agent.wire.endpoint import Endpoint, unreachable
 from ctxcert_agent.wire.reply import Reply
 
@@ -27,16 +31,15 @@ class Decoder(Protocol):
 # Given the tap's address and bytes from a client, returns what that client would have sent straight to the backend.
 Readdress = Callable[[str, bytes], bytes]
 Feed = Callable[[float, bytes], None]
-# What is still to be decoded: who reads it, when it came, and the bytes. Plain tuples keep the timed path short.
-Backlog = list[tuple[Feed, float, bytes]]
+# Keeping a piece costs about this much memory, however small it is.
+_LEAST_PIECE_BYTES = 128
 
 
 class _Socket(asyncio.Protocol):
     """One socket of a relayed connection. What it receives goes out on its peer, within the same callback."""
 
-    def __init__(self, feed: Feed, backlog: Backlog, on_open: Callable[["_Socket"], None]) -> None:
-        self._feed = feed
-        self._backlog = backlog
+    def __init__(self, keep: Feed, on_open: Callable[["_Socket"], None]) -> None:
+        self._keep = keep
         self._on_open = on_open
         self.peer: asyncio.Transport | None = None
         self.readdress: Callable[[bytes], bytes] | None = None
@@ -49,10 +52,10 @@ class _Socket(asyncio.Protocol):
         at = time.monotonic()
         if self.peer and not self.peer.is_closing():
             self.peer.write(self.readdress(data) if self.readdress else data)
-        self._backlog.append((self._feed, at, data))
+        self._keep(at, data)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._backlog.append((self._feed, time.monotonic(), b""))
+        self._keep(time.monotonic(), b"")
         if self.peer:
             self.peer.close()
 
@@ -72,7 +75,11 @@ class Tap:
         self._upstream = upstream
         self._new_decoder = new_decoder
         self._decoders: list[Decoder] = []
-        self._backlog: Backlog = []
+        # What is still to be decoded: who reads it, when it came, and the bytes. Tuples keep the timed path short.
+        self._backlog: list[tuple[Feed, float, bytes]] = []
+        self._request_bytes = 0  # in the backlog
+        self._answers = Allowance()
+        self._overflow: Failure | None = None
         self._refusals: list[Reply] = []  # one for each connection that the backend did not take
         self._connections: list[_Connection] = []
 
@@ -96,7 +103,17 @@ class Tap:
         await asyncio.gather(*(connection.connecting for connection in connections), return_exceptions=True)
 
     def take(self) -> list[Reply]:
-        """Decode what has been relayed, and return the exchanges since the last call, oldest first."""
+        """Decode what has been relayed, and return the exchanges since the last call, oldest first.
+
+        If they went past a limit, they were dropped, and one failed reply stands for them.
+        """
+        self._request_bytes = 0
+        self._answers = Allowance()
+        if overflow := self._overflow:
+            self._overflow = None
+            self._decoders.clear()
+            self._refusals.clear()
+            return [Reply(time.monotonic(), failure=overflow)]
         for feed, at, data in self._backlog:
             feed(at, data)
         self._backlog.clear()
@@ -105,6 +122,34 @@ class Tap:
         for decoder in self._decoders:
             replies += decoder.take()
         return sorted(replies, key=lambda reply: reply.sent_at)
+
+    def _keep_request(self, feed: Feed, at: float, data: bytes) -> None:
+        self._request_bytes += max(len(data), _LEAST_PIECE_BYTES)
+        if self._request_bytes > limits.REQUEST_BYTES:
+            limit = limits.in_mib(limits.REQUEST_BYTES)
+            self._cut_off(Failure(ERROR_KIND_CALLER, f"contenox sent more than {limit} in one turn"))
+        self._keep(feed, at, data)
+
+    def _keep_answer(self, feed: Feed, at: float, data: bytes) -> None:
+        try:
+            self._answers.spend(max(len(data), _LEAST_PIECE_BYTES))
+        except Failure as failure:
+            self._cut_off(failure)
+        self._keep(feed, at, data)
+
+    def _keep(self, feed: Feed, at: float, data: bytes) -> None:
+        if self._overflow is None:
+            self._backlog.append((feed, at, data))
+
+    def _cut_off(self, failure: Failure) -> None:
+        """Drop what was relayed, and close every connection, so that the turn ends and the backend stops."""
+        self._overflow = self._overflow or failure
+        self._backlog.clear()
+        for connection in self._connections:
+            connection.connecting.cancel()
+            connection.client.transport.abort()
+            if connection.client.peer:
+                connection.client.peer.abort()
 
     def _accept(self) -> _Socket:
         decoder = self._new_decoder()
@@ -117,7 +162,7 @@ class Tap:
             connecting = asyncio.create_task(self._connect(client, decoder))
             self._connections.append(_Connection(client, connecting))
 
-        return _Socket(decoder.from_client, self._backlog, on_open)
+        return _Socket(functools.partial(self._keep_request, decoder.from_client), on_open)
 
     async def _connect(self, client: _Socket, decoder: Decoder) -> None:
         """Open a backend connection for this client alone, since a backend may tie state to a connection."""
@@ -127,8 +172,9 @@ class Tap:
             client.peer = server.transport
             client.transport.resume_reading()
 
+        keep = functools.partial(self._keep_answer, decoder.from_server)
         try:
-            await self._upstream.connect(lambda: _Socket(decoder.from_server, self._backlog, join))
+            await self._upstream.connect(lambda: _Socket(keep, join))
         except OSError as error:
             failure = unreachable(f"{self._upstream.host}:{self._upstream.port}", error)
             self._refusals.append(Reply(time.monotonic(), failure=failure))

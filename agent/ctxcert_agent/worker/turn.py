@@ -17,7 +17,7 @@ from ctxcert_agent.backends.base import Backend
 from ctxcert_agent.callers.base import Caller
 from ctxcert_agent.failure import Failure, ToolsRefused
 from ctxcert_agent.hardware.readings import Monitor
-from ctxcert_agent.wire.filler import from_first_content
+from ctxcert_agent.wire.filler import ContentWatch
 from ctxcert_agent.wire.reply import Message, Output, Reply
 from ctxcert_agent.worker.reasoning import ReasoningDetector, shows_reasoning
 from ctxcert_agent.workload.token_counter import SizedText
@@ -156,6 +156,7 @@ async def observe(
 async def send(caller: Caller, text: str, cutoff: Budget, on_content: Callable[[], None] = lambda: None) -> CallerView:
     """Send the text and time the answer. Give up when the first output or the whole turn is past the cutoff."""
     outputs: list[Output] = []
+    watch = ContentWatch()
     content_has_come = False
     cancelled = False
     failure = None
@@ -169,7 +170,7 @@ async def send(caller: Caller, text: str, cutoff: Budget, on_content: Callable[[
             def on_output(output: Output) -> None:
                 nonlocal content_has_come
                 outputs.append(output)
-                if not content_has_come and not deadline.expired() and from_first_content(outputs):
+                if not content_has_come and not deadline.expired() and watch.sees_content(output):
                     content_has_come = True
                     deadline.reschedule(started + cutoff.turn_ms / 1000)
                     on_content()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ctxcert import limits
 from ctxcert.errors import ConfigError
 from ctxcert.facts import digest
 from ctxcert_agent.cache import state_of
@@ -21,8 +22,6 @@ _SUFFIXES = {
 # fmt: on
 # These hold other people's code, or built files.
 _SKIPPED_FOLDERS = {"node_modules", "vendor", "third_party", "venv", "site-packages", "target", "build", "dist"}
-_LARGEST_FILE_BYTES = 1 << 20
-_ENOUGH_CHARS = 8 << 20
 _LINE_CHARS = 160
 
 
@@ -86,7 +85,7 @@ def _join(root: Path, files: Iterator[Path]) -> str:
         section = _sanitised(f"# {name}\n\n{text}") + "\n"
         sections.append(section)
         total_chars += len(section)
-        if total_chars > _ENOUGH_CHARS:
+        if total_chars > limits.SOURCE_CHARS:
             break
     if not sections:
         raise ConfigError(f"{root} holds no source files that can be read as UTF-8")
@@ -96,7 +95,7 @@ def _join(root: Path, files: Iterator[Path]) -> str:
 def _read_source(path: Path) -> str:
     """Return a file's text, stripped. It is empty for a file that is too large, binary or not UTF-8."""
     try:
-        if path.stat().st_size > _LARGEST_FILE_BYTES:
+        if path.stat().st_size > limits.SOURCE_FILE_BYTES:
             return ""
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError:
@@ -111,6 +110,8 @@ def _read_source(path: Path) -> str:
 def _source_files(root: Path) -> Iterator[Path]:
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = [name for name in _visible(subfolders) if name not in _SKIPPED_FOLDERS]
+        if len(Path(folder).parts) - len(root.parts) >= limits.NESTING_LEVELS:
+            subfolders.clear()
         for name in _visible(names):
             path = Path(folder, name)
             if path.suffix.lower() in _SUFFIXES and path.is_file() and not path.is_symlink():

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from google.protobuf import json_format
 
+from ctxcert import limits
 from ctxcert.answers.lifecycle import has_expired
 from ctxcert.errors import ConfigError
 from ctxcert.messages import label
 from ctxcert.text.files import read_text
+from ctxcert.text.nesting import TooComplex, parse_json
 from ctxcert.text.times import format_moment
 from ctxcert.trust import signing
 from ctxcert.trust.signing import Untrusted
@@ -41,12 +43,21 @@ def as_text(bundle: Bundle) -> str:
 
 def read_bundle(path: Path) -> Bundle:
     try:
-        bundle = json_format.Parse(read_text(path), Bundle(), ignore_unknown_fields=True)
-    except json_format.ParseError:
+        bundle = json_format.Parse(_checked_json(path), Bundle(), ignore_unknown_fields=True)
+    except TooComplex as error:
+        raise ConfigError(f"{path} {error}") from None
+    except (ValueError, json_format.ParseError):
         bundle = Bundle()
     if not bundle.record.payload:
         raise ConfigError(f"{path} is not a whole file from `ctxcert certs export`")
     return bundle
+
+
+def _checked_json(path: Path) -> str:
+    """Return a file's text once it is known to be within the limits. protobuf parses it again, and refuses more."""
+    text = read_text(path, limits.RECORD_FILE_BYTES)
+    parse_json(text)
+    return text
 
 
 def unchecked(bundle: Bundle) -> Certificate:

@@ -7,6 +7,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from ctxcert import limits
 from ctxcert.facts import CELL_ID_VERSION, FACTS, cell_id, id_version
 from ctxcert.v1.agent_service_pb2 import Inventory
 from ctxcert.v1.cell_pb2 import RESULT_CLASS_RAW_BACKEND_CONTROL, Cell
@@ -15,7 +16,6 @@ from ctxcert.v1.sample_pb2 import CALLER_RAW, Sample
 from ctxcert_aggregator.judge.skew import problem_with_work
 from ctxcert_aggregator.judge.turn_kinds import PRIME
 
-_LARGEST_SAMPLE_BYTES = 32 * 1024
 _MOST_SAMPLES = 10_000
 _UPGRADE_AGGREGATOR = "upgrade the aggregator before its agents"
 
@@ -34,8 +34,8 @@ class Nonsense:
 def problem_with_sample(sample: Sample, run: Run, result_class: int) -> str | None:
     """Return why a sample may not be stored as a turn of this run, or None if it may."""
     name = f"sample {run.id}/{sample.index}"
-    if sample.ByteSize() > _LARGEST_SAMPLE_BYTES:
-        return f"{name} is oversized: {sample.ByteSize()} bytes, and the limit is {_LARGEST_SAMPLE_BYTES}"
+    if sample.ByteSize() > limits.SAMPLE_BYTES:
+        return f"{name} is oversized: {sample.ByteSize()} bytes, and the limit is {limits.SAMPLE_BYTES}"
     if nonsense := nonsense_in(sample):
         return f"{name} has {nonsense}"
     if difference := _difference_from_assignment(sample, run, result_class):

@@ -1,6 +1,7 @@
 """Policy files: named profiles in TOML, each filled in from a built-in one."""
 
 import difflib
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,6 +9,7 @@ from typing import Annotated, Literal
 from google.protobuf.json_format import ParseDict
 from pydantic import BeforeValidator, Field, field_validator
 
+from ctxcert import limits
 from ctxcert.errors import ConfigError
 from ctxcert.scope import AGENT
 from ctxcert.text.toml import Section, load_toml
@@ -81,13 +83,13 @@ class ProfileSection(Section):
 
 
 class PolicyFile(Section):
-    profiles: Annotated[dict[str, ProfileSection], Field(min_length=1)]
+    profiles: Annotated[dict[str, ProfileSection], Field(min_length=1, max_length=limits.PROFILES)]
 
 
 def ascending(tiers: list[int]) -> list[int]:
     """Return the tiers in order. One that is listed twice is refused, since it may be a typing error."""
-    for tier in tiers:
-        if tiers.count(tier) > 1:
+    for tier, count in Counter(tiers).items():
+        if count > 1:
             raise ValueError(f"{format_tokens(tier)} is listed twice")
     return sorted(tiers)
 

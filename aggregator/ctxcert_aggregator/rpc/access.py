@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import inspect
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -11,6 +12,7 @@ from typing import Any, NoReturn
 import grpc
 from cryptography import x509
 
+from ctxcert import limits
 from ctxcert.errors import ExpectedError
 from ctxcert.messages import label
 from ctxcert.rpc.constants import USER_KEY
@@ -160,6 +162,7 @@ class Guard(grpc.aio.ServerInterceptor):
     def __init__(self, identify: Identify) -> None:
         self._identify = identify
         self._guarded: dict[str, Any] = {}  # handlers by method
+        self._open = Counter[tuple[str, str]]()  # by the caller's name, and "calls" or "streams"
 
     async def intercept_service(self, continuation: Any, handler_call_details: grpc.HandlerCallDetails) -> Any:
         method = handler_call_details.method
@@ -181,18 +184,36 @@ class Guard(grpc.aio.ServerInterceptor):
                 request = await _once_begun(aiter(request))
             try:
                 peer.set(await self._admit(method, context))
-                reply = serve(request, context)
-                if not inspect.isasyncgen(reply):
-                    return await reply
-                async with contextlib.aclosing(reply):
-                    async for message in reply:
-                        await context.write(message)
+                async with self._counted(peer.get(), context, is_stream=handler.response_streaming):
+                    reply = serve(request, context)
+                    if not inspect.isasyncgen(reply):
+                        return await reply
+                    async with contextlib.aclosing(reply):
+                        async for message in reply:
+                            await context.write(message)
             except StoreFailed as error:
                 await refuse(context, grpc.StatusCode.UNAVAILABLE, error)
             except ExpectedError as error:
                 await refuse(context, grpc.StatusCode.INVALID_ARGUMENT, error)
 
         return handler._replace(**{kind: guarded})
+
+    @contextlib.asynccontextmanager
+    async def _counted(self, caller: Peer, context: Context, *, is_stream: bool) -> AsyncIterator[None]:
+        """Count a call while it is open, or refuse it. Streams count apart, so that they leave room for calls."""
+        what = "streams" if is_stream else "calls"
+        most = limits.MEMBER_STREAMS if is_stream else limits.MEMBER_CALLS
+        key = (caller.name, what)
+        if self._open[key] >= most:
+            refusal = f"{caller.name} has {most:,} {what} open, which is the limit for one identity"
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, refusal)
+        self._open[key] += 1
+        try:
+            yield
+        finally:
+            self._open[key] -= 1
+            if not self._open[key]:
+                del self._open[key]
 
     async def _admit(self, method: str, context: Context) -> Peer:
         try:

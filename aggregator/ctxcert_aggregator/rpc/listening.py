@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import resource
 import socket
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -15,8 +14,6 @@ from ctxcert.rpc.addresses import split_address
 from ctxcert.system import state
 from ctxcert_aggregator.config.ports import open_port, why_not_opened
 
-_OPEN_FILES = 65_536
-
 
 @contextlib.asynccontextmanager
 async def serving(*servers: grpc.aio.Server) -> AsyncIterator[None]:
@@ -27,14 +24,6 @@ async def serving(*servers: grpc.aio.Server) -> AsyncIterator[None]:
         yield
     finally:
         await asyncio.gather(*(server.stop(grace=0.2) for server in servers))
-
-
-def allow_many_connections() -> None:
-    """Raise the limit on open files. Each agent holds a connection, and a service starts with a limit of 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    allowed = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
 
 
 def check_free(address: str) -> None:

@@ -6,7 +6,8 @@ import time
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-MOST_WAITING = 32
+from ctxcert import limits
+
 _LONGEST_REST_S = 2
 
 
@@ -22,7 +23,7 @@ def one_at_a_time() -> Middleware:
     @web.middleware
     async def pace(request: web.Request, handler: Handler) -> web.StreamResponse:
         nonlocal waiting, rest_until
-        if waiting >= MOST_WAITING:
+        if waiting >= limits.DASHBOARD_WAITING:
             raise web.HTTPServiceUnavailable(text="Too many requests are waiting.\n", headers={"Retry-After": "5"})
         waiting += 1
         try:

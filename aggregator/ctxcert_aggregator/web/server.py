@@ -8,8 +8,10 @@ import structlog
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from ctxcert import limits
 from ctxcert.errors import CannotMeasure
 from ctxcert.rpc.addresses import join_address
+from ctxcert.system.connections import accepting
 from ctxcert_aggregator.config.dashboard import DashboardSettings
 from ctxcert_aggregator.config.file import AggregatorConfig
 from ctxcert_aggregator.config.ports import open_port, why_not_opened
@@ -47,14 +49,28 @@ async def run(config: AggregatorConfig, store: Store, list_nodes: ListNodes) -> 
 
 
 async def _serve(app: web.Application, listener: socket.socket, settings: DashboardSettings) -> None:
-    runner = web.AppRunner(app, access_log=None, logger=_ServerLog("dashboard"), shutdown_timeout=0.2)
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        logger=_ServerLog("dashboard"),
+        shutdown_timeout=0.2,
+        max_line_size=limits.DASHBOARD_LINE_BYTES,
+        max_field_size=limits.DASHBOARD_LINE_BYTES,
+        auto_decompress=False,  # no route reads a body
+    )
     await runner.setup()
+    assert runner.server
     try:
-        await web.SockSite(runner, listener).start()
-        log.info("dashboard ready", url=f"http://{join_address(settings.listen, settings.port)}/")
-        await asyncio.Event().wait()
+        async with accepting(listener, runner.server, limits.DASHBOARD_CONNECTIONS, _host_of):
+            log.info("dashboard ready", url=f"http://{join_address(settings.listen, settings.port)}/")
+            await asyncio.Event().wait()
     finally:
         await runner.cleanup()
+
+
+def _host_of(transport: asyncio.Transport) -> str:
+    address = transport.get_extra_info("peername")
+    return str(address[0]) if address else ""
 
 
 def _listen(settings: DashboardSettings) -> socket.socket | None:

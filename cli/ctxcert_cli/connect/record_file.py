@@ -1,15 +1,15 @@
 """Reading a record from the JSON that a command printed earlier."""
 
-import json
-import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
 from google.protobuf.json_format import ParseDict, ParseError
 from google.protobuf.message import DecodeError
 
+from ctxcert import limits
 from ctxcert.errors import ConfigError
-from ctxcert.text.files import read_text
+from ctxcert.text.files import read_stdin, read_text
+from ctxcert.text.nesting import TooComplex, parse_json
 from ctxcert.v1.bundle_pb2 import Bundle
 from ctxcert.v1.certificate_pb2 import STATUS_UNSPECIFIED, STATUS_VALID, Certificate
 from ctxcert.v1.record_pb2 import Record
@@ -29,12 +29,15 @@ def read_record_file(name: str) -> RecordView:
     """
     title = "stdin" if name == "-" else name
     try:
-        text = sys.stdin.buffer.read() if name == "-" else read_text(Path(name))
-        document = json.loads(text)
+        limit_bytes = limits.RECORD_FILE_BYTES
+        text = read_stdin(limit_bytes) if name == "-" else read_text(Path(name), limit_bytes)
+        document = parse_json(text)
         if isinstance(document, list) and document and isinstance(document[0], dict) and "concurrency" in document[0]:
             raise ConfigError(f"{title} holds a record for each number of users", _ONE_OF_SEVERAL)
         certificate = _parse(document)
-    except (ValueError, RecursionError) as error:
+    except TooComplex as error:
+        raise ConfigError(f"{title} {error}", _FIX) from None
+    except ValueError as error:
         raise ConfigError(f"{title} is not JSON ({error})", _FIX) from None
     except (ParseError, DecodeError) as error:
         raise ConfigError(f"{title} is not a record: {error}") from None

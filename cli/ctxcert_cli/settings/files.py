@@ -11,6 +11,10 @@ from typing import NamedTuple
 import tomlkit
 
 from ctxcert.errors import ConfigError
+from ctxcert.limits import CHAIN_FILE_BYTES, SETTINGS_FILE_BYTES
+from ctxcert.text.files import read_bytes
+from ctxcert.text.nesting import TooComplex, parse_json
+from ctxcert.text.toml import parse_toml
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_agent.callers.generations import V0, V1, Generation
 from ctxcert_cli.settings import edits
@@ -93,7 +97,8 @@ def changes_in(folder: Path, limits: Limits, *, overlay: bool = False) -> list[C
     changes = []
     for path in files_of(folder, limits.generation):
         with _explained(path):
-            text = path.read_bytes().decode()
+            limit_bytes = SETTINGS_FILE_BYTES if path.name == _AGENTS_TOML else CHAIN_FILE_BYTES
+            text = read_bytes(path, limit_bytes).decode()
             if text.startswith("\ufeff"):
                 raise ConfigError(f"{path} has a byte order mark, so contenox cannot read it", "save it without one")
             plan = _toml_change if path.name == _AGENTS_TOML else _chain_change
@@ -106,7 +111,7 @@ def changes_in(folder: Path, limits: Limits, *, overlay: bool = False) -> list[C
 
 
 def _toml_change(path: Path, text: str, limits: Limits, overlay: bool) -> Change:
-    values = tomllib.loads(text)
+    values = parse_toml(text)
     needed = edits.agents_toml_edits(values, limits, overlay=overlay)
     document = tomlkit.parse(text)
     edits.apply(document, needed)
@@ -119,7 +124,7 @@ def _toml_change(path: Path, text: str, limits: Limits, overlay: bool) -> Change
 
 
 def _chain_change(path: Path, text: str, limits: Limits, overlay: bool) -> Change:
-    chain = json.loads(text)
+    chain = parse_json(text)
     keep_lower = overlay or path.match(_AGENT_CHAINS)  # one agent may have a lower limit than the rest
     needed = list(edits.chain_limit_edits(chain, limits, keep_lower=keep_lower))
     if not path.name.startswith("chain-compact"):  # that one has to work on a conversation that is too long
@@ -143,5 +148,7 @@ def _explained(path: Path) -> Iterator[None]:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8, so contenox cannot read it", "save it as UTF-8") from None
+    except TooComplex as error:
+        raise ConfigError(f"{path} {error}") from None
     except (ValueError, edits.WrongShape) as error:
         raise ConfigError(f"{path} is not valid: {error}") from None

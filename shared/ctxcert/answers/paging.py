@@ -5,6 +5,7 @@ import json
 from typing import NamedTuple
 
 from ctxcert.errors import ConfigError
+from ctxcert.text.nesting import parse_json
 from ctxcert.v1.answer_pb2 import Answer
 
 
@@ -32,7 +33,7 @@ def read_token(token: str) -> Position:
     if not token:
         return Position()
     try:
-        parts = json.loads(base64.urlsafe_b64decode(token))
+        parts = parse_json(base64.urlsafe_b64decode(token))
     except ValueError:
         parts = None
     is_whole = isinstance(parts, list) and len(parts) == len(Position._fields)

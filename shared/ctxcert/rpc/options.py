@@ -1,5 +1,6 @@
 """The gRPC options of clients and servers, which have to fit each other."""
 
+from ctxcert import limits
 from ctxcert.rpc.constants import SERVER_NAME
 
 Options = list[tuple[str, int | str]]
@@ -37,4 +38,33 @@ def server_options(keepalive_ms: int = _KEEPALIVE_MS) -> Options:
         # Half the client's interval: with equal ones, jitter causes `too_many_pings` (grpc's doc/keepalive.md).
         ("grpc.http2.min_ping_interval_without_data_ms", keepalive_ms // 2),
         ("grpc.so_reuseport", 0),  # otherwise a second aggregator binds the same port, and takes half of the agents
+    ]
+
+
+def call_limits() -> Options:
+    """Return the limits that every server of the aggregator has."""
+    return [
+        ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
+        ("grpc.max_concurrent_streams", limits.CONNECTION_CALLS),
+    ]
+
+
+def fleet_options() -> Options:
+    """Return the options of the port for callers with an identity."""
+    return [*server_options(), *call_limits(), *_connection_limits(limits.FLEET_CONNECTIONS)]
+
+
+def join_options() -> Options:
+    """Return the options of the port for joining. Anyone may connect, so nobody may stay."""
+    return [
+        *server_options(),
+        *_connection_limits(limits.JOIN_CONNECTIONS),
+        ("grpc.max_connection_idle_ms", limits.HANDSHAKE_S * 1000),
+    ]
+
+
+def _connection_limits(most: int) -> Options:
+    return [
+        ("grpc.max_allowed_incoming_connections", most),
+        ("grpc.server_handshake_timeout_ms", limits.HANDSHAKE_S * 1000),
     ]

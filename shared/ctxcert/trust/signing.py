@@ -18,7 +18,7 @@ from ctxcert.v1.record_pb2 import Record
 RECORD_TYPE = "application/vnd.ctxcert.record.v1+protobuf"
 DOSSIER_TYPE = "application/vnd.ctxcert.dossier.v1+protobuf"
 KEY_TYPE = "application/vnd.ctxcert.signing-key.v1+ed25519"
-_PEM_BLOCK = r"-----BEGIN PUBLIC KEY-----.*?-----END PUBLIC KEY-----"
+_PEM_BLOCK = r"-----BEGIN PUBLIC KEY-----[^-]*-----END PUBLIC KEY-----"
 
 Keys = dict[str, Ed25519PublicKey]  # by id
 Verify = Callable[[bytes, bytes], None]  # given a signature and a message, raises InvalidSignature
@@ -113,7 +113,7 @@ def keys_pem(keys: Iterable[SigningKey]) -> str:
 def load_keys(path: Path) -> Keys:
     """Read the public keys in a PEM file. Raise ConfigError if there is none, or one is not usable."""
     keys = {}
-    for block in re.findall(_PEM_BLOCK, read_text(path), re.DOTALL):
+    for block in re.findall(_PEM_BLOCK, read_text(path)):
         try:
             key = serialization.load_pem_public_key(block.encode())
         except (ValueError, UnsupportedAlgorithm):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
+from ctxcert import limits
 from ctxcert_aggregator.web import pace
 
 
@@ -23,6 +24,6 @@ async def test_a_flood_is_served_one_at_a_time_and_the_rest_is_turned_away():
     with pytest.raises(web.HTTPRequestTimeout):
         await middleware(gone, handler)
 
-    assert most == [1] * pace.MOST_WAITING
-    assert {type(answer) for answer in answers[pace.MOST_WAITING :]} == {web.HTTPServiceUnavailable}
+    assert most == [1] * limits.DASHBOARD_WAITING
+    assert {type(answer) for answer in answers[limits.DASHBOARD_WAITING :]} == {web.HTTPServiceUnavailable}
     assert await middleware(waiting, handler) is waiting

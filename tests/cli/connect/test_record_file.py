@@ -34,7 +34,7 @@ def test_a_file_cannot_vouch_that_its_record_still_holds(run):
     [
         (lambda text: "", "is not JSON"),
         (lambda text: text[:900], "is not JSON"),
-        (lambda text: "[" * 100_000, "is not JSON"),
+        (lambda text: "[" * 100_000, "is nested more than 100 levels deep"),
         (lambda text: "[1]", "holds no record"),
         (lambda text: '{"certificates": []}', "holds no record"),
         (lambda text: '{"tiers": 1}', "is not a record"),

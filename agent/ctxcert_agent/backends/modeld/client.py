@@ -11,12 +11,14 @@ from grpclib.client import Channel
 from grpclib.const import Cardinality
 from grpclib.encoding.base import CodecBase
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
+from grpclib.protocol import H2Protocol
 
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert_agent.backends.modeld.calls import SERVICE, Call, TimedMessage, failure_of
 from ctxcert_agent.backends.modeld.lease import Address, locate
 from ctxcert_agent.failure import Failure
-from ctxcert_agent.wire.endpoint import unreachable
+from ctxcert_agent.wire.allowance import Allowance
+from ctxcert_agent.wire.endpoint import Endpoint, unreachable
 from ctxcert_agent.wire.loose_json import parse, text_at
 
 ANSWER_LIMIT_S = 15
@@ -32,12 +34,35 @@ class _JsonCodec(CodecBase):
         return parse(data)
 
 
+class _CountingChannel(Channel):
+    """A channel that hangs up on an answer past the limit. grpclib itself takes a message of any size."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint.host, endpoint.port, codec=_JsonCodec())
+        self.allowance = Allowance()
+
+    def _protocol_factory(self) -> H2Protocol:
+        protocol = super()._protocol_factory()
+        receive = protocol.data_received
+
+        def count_and_receive(data: bytes) -> None:
+            try:
+                self.allowance.spend(len(data))
+            except Failure:
+                self.close()  # the call then ends, and finds its allowance spent
+            else:
+                receive(data)
+
+        protocol.data_received = count_and_receive  # type: ignore[method-assign]
+        return protocol
+
+
 class ModeldClient:
     """One connection. modeld frees a session's handle when the connection that opened it closes."""
 
     def __init__(self, url: str) -> None:
         self._url = url
-        self._channel: Channel | None = None
+        self._channel: _CountingChannel | None = None
         self._health: Any = None
 
     @property
@@ -70,8 +95,9 @@ class ModeldClient:
     ) -> Call:
         """Make a call and return it, with any error that modeld sent. Not reaching modeld raises a `Failure`."""
         if self._channel is None:
-            endpoint = self.address.endpoint
-            self._channel = Channel(endpoint.host, endpoint.port, codec=_JsonCodec())
+            self._channel = _CountingChannel(self.address.endpoint)
+        allowance = Allowance()
+        self._channel.allowance = allowance
         # modeld refuses a call that is meant for another instance. It looks for the instance in a header, and for some
         # methods in the body as well.
         owner = text_at(self._health, "instance_id")
@@ -84,12 +110,14 @@ class ModeldClient:
                 await stream.send_message(request | {"owner_instance_id": owner}, end=True)
                 async for message in stream:
                     at = time.monotonic()
+                    allowance.spend(pieces=1)
                     call.messages.append(TimedMessage(at, message))
                     if on_message:
                         on_message(at, message)
         except GRPCError as error:
             call.error = error.message or error.status.name
         except (StreamTerminatedError, ProtocolError):
+            allowance.spend()  # raises if it was we who hung up
             call.error = "the connection closed in mid-call"
         except OSError as error:
             raise unreachable(self._url, error) from None

@@ -7,6 +7,10 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from ctxcert import limits
+from ctxcert.errors import ConfigError
+from ctxcert.text.files import read_bytes
+from ctxcert.text.nesting import parse_json
 from ctxcert.v1 import sample_pb2 as pb
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.wire.endpoint import Endpoint
@@ -41,7 +45,7 @@ def locate(url: str, now: datetime) -> Address:
         return Address(Endpoint(parts.hostname or "", parts.port or 80))
     path = Path(unquote(parts.path))
     try:
-        lease = json.loads(path.read_bytes())
+        lease = parse_json(read_bytes(path, limits.SETTINGS_FILE_BYTES))
         lifetime = timedelta(microseconds=lease["ttl"] / 1000)  # the lease counts in nanoseconds
         expiry = datetime.fromisoformat(lease["renewed_at"]) + lifetime
         host, _, port = lease["meta"]["endpoint"].rpartition(":")
@@ -50,6 +54,8 @@ def locate(url: str, now: datetime) -> Address:
         expired = expiry < now
     except OSError as error:
         raise Failure(pb.ERROR_KIND_UNREACHABLE, f"cannot read modeld's lease {path}: {error.strerror}") from None
+    except ConfigError as error:
+        raise Failure(pb.ERROR_KIND_PROTOCOL, error.problem) from None
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
         raise Failure(pb.ERROR_KIND_PROTOCOL, f"{path} is not a modeld lease") from None
     if expired:

@@ -10,6 +10,7 @@ from hyperframe.exceptions import HyperframeError
 from ctxcert.v1.sample_pb2 import ERROR_KIND_PROTOCOL
 from ctxcert_agent.backends.modeld.calls import SERVICE, Call, TimedMessage, read_turns
 from ctxcert_agent.failure import Failure
+from ctxcert_agent.wire.allowance import Allowance
 from ctxcert_agent.wire.loose_json import parse
 from ctxcert_agent.wire.reply import Reply
 
@@ -84,6 +85,7 @@ class ModeldDecoder:
         self._open_calls: dict[int, Call] = {}  # by stream id
         self._calls: list[Call] = []
         self._unreadable: list[Reply] = []
+        self._allowance = Allowance()
         self._done = False
 
     def take(self) -> list[Reply]:
@@ -91,6 +93,7 @@ class ModeldDecoder:
         replies = read_turns(self._calls) + self._unreadable
         self._calls = []
         self._unreadable = []
+        self._allowance = Allowance()
         return replies
 
     def from_client(self, at: float, data: bytes) -> None:
@@ -116,9 +119,22 @@ class ModeldDecoder:
             if event is None:
                 self._end_call(stream, at, "the call was reset")
             elif isinstance(event, bytes):
+                if not self._has_room(at):
+                    return
                 self._open_calls[stream].messages.append(TimedMessage(at, parse(event)))
             elif "grpc-status" in event:
                 self._end_call(stream, at, _error_in(event))
+
+    def _has_room(self, at: float) -> bool:
+        """Count one message. Past the limit, put a failure in the place of the calls, and read no more."""
+        try:
+            self._allowance.spend(pieces=1)
+        except Failure as failure:
+            self._done = True
+            self._calls.clear()
+            self._open_calls.clear()
+            self._unreadable.append(Reply(at, failure=failure))
+        return not self._done
 
     def _end_call(self, stream: int, at: float, error: str | None) -> None:
         call = self._open_calls.pop(stream)

@@ -2,14 +2,15 @@
 
 import asyncio
 import os
-import sys
 from pathlib import Path
 
 import click
 
+from ctxcert import limits
 from ctxcert.errors import ConfigError
 from ctxcert.system import state
 from ctxcert.system.service import configure_logs
+from ctxcert.text.files import read_stdin
 from ctxcert.trust import joining
 from ctxcert_agent.backends.registry import server_root
 from ctxcert_agent.config import Settings, load_settings
@@ -28,8 +29,8 @@ def join(token: str, name: str, urls: tuple[str, ...], config: Path, state_dir: 
     settings = _prepare_config(config, urls, state_dir)
     restart_as_agent_user(state_dir)
     become_owner(state_dir)
-    if token == "-":
-        token = sys.stdin.read()  # only after the restart, since stdin can be read once
+    if token == "-":  # only after the restart, since stdin can be read once
+        token = read_stdin(limits.SETTINGS_FILE_BYTES).decode(errors="replace")
     join_string = joining.parse_join_string(token)
     with state.own(state_dir):
         identity = asyncio.run(joining.join(join_string, name, state_dir, as_agent=True))

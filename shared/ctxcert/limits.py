@@ -1,0 +1,56 @@
+"""The limits on what ctxcert takes in. docs/limits.md states each, and a test holds that page against this file."""
+
+_KIB = 2**10
+_MIB = 2**20
+
+# Files
+SETTINGS_FILE_BYTES = 1 * _MIB
+CHAIN_FILE_BYTES = 16 * _MIB
+RECORD_FILE_BYTES = 128 * _MIB
+MODEL_JSON_BYTES = 32 * _MIB
+GGUF_HEADER_BYTES = 256 * _MIB
+SERVER_FILE_BYTES = 32 * _MIB
+SOURCE_FILE_BYTES = 1 * _MIB
+SOURCE_CHARS = 8 * _MIB
+PIPE_WRITER_S = 2
+PROFILES = 1000
+PROBLEMS_SHOWN = 100
+
+# Any document or tree of folders
+NESTING_LEVELS = 100
+JSON_BRACKETS = 2_000_000
+
+# Backends and contenox
+ANSWER_BYTES = 64 * _MIB
+ANSWER_PIECES = 500_000
+ANSWER_LINE_BYTES = 16 * _MIB
+TOOL_CALLS = 1000
+TOOL_CALL_CHARS = 256 * _KIB
+REQUEST_BYTES = 256 * _MIB
+
+# The aggregator
+MESSAGE_BYTES = 4 * _MIB
+SAMPLE_BYTES = 32 * _KIB
+MEMBER_CALLS = 1024
+MEMBER_STREAMS = 1024
+CONNECTION_CALLS = 4096
+FLEET_CONNECTIONS = 32_768
+JOIN_CONNECTIONS = 4096
+HANDSHAKE_S = 20
+
+# The agent's socket
+SOCKET_MESSAGE_BYTES = 64 * _KIB
+SOCKET_CONNECTIONS = 1024
+SOCKET_CONNECTION_CALLS = 512
+SOCKET_STREAMS = 2048
+SOCKET_CALLS = 4096
+
+# The dashboard
+DASHBOARD_CONNECTIONS = 256
+DASHBOARD_LINE_BYTES = 8190
+DASHBOARD_WAITING = 32
+
+
+def in_mib(limit_bytes: int) -> str:
+    """Return a limit as messages state it."""
+    return f"{limit_bytes // _MIB} MiB"
