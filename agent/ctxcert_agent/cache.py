@@ -1,9 +1,11 @@
 """Results that are slow to get and safe to lose, and telling whether the files behind them have changed."""
 
 import contextlib
+import errno
 import functools
 import hashlib
 import json
+import stat
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -85,7 +87,9 @@ def unless_unchanged(read: Callable[[Path], T], files: Callable[[Path], Iterable
 
 
 def file_digest(path: Path) -> str:
-    """Return the SHA-256 of a file, in hexadecimal."""
+    """Return the SHA-256 of a file, in hexadecimal. Raises OSError, also for a pipe or a device, which may never end."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise OSError(errno.EINVAL, "not a regular file", str(path))
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -8,21 +8,22 @@ import subprocess
 import sys
 
 import grpc
-import psutil
 import pytest
 
 from ctxcert import limits
 from ctxcert.system.connections import allow_many_connections
+from ctxcert.trust.identity import tls_channel
 from ctxcert.v1.admin_service_pb2 import ListNodesRequest
 from ctxcert.v1.admin_service_pb2_grpc import AdminServiceStub
 from ctxcert.v1.answer_pb2 import STATE_CERTIFIED
+from ctxcert.v1.certificate_pb2 import STATUS_VALID
 from ctxcert.v1.certificate_service_pb2 import ListKeysRequest, ListRequest, Query, WatchRequest
 from ctxcert.v1.certificate_service_pb2_grpc import CertificateServiceStub
 from ctxcert.v1.identity_service_pb2 import ROLE_READER
 from ctxcert_agent.uplink import answer_cache, answer_socket
 from ctxcert_aggregator.rpc.admin import Admin
 from tests.agent.uplink.test_answer_cache import GET, seeing, telling
-from tests.support.command import wait_until
+from tests.support.command import DECLARED_TOML, wait_until
 from tests.support.dashboard import Dashboard
 from tests.support.fleet_in_process import until
 from tests.support.signed_records import answer, record
@@ -117,13 +118,30 @@ async def test_the_socket_refuses_a_large_request(folder):
 
 
 @pytest.mark.long
-def test_1100_idle_connections_leave_an_agent_with_1024_files_certified(fleet, scripted):
-    PLACEHOLDER
+def test_1100_idle_connections_leave_an_agent_with_1024_files_at_work(fleet, scripted):
+    fleet.start()
+    backend = scripted()
+    agent = fleet.agent("a", backend.url, backend=f"raw = true\n{DECLARED_TOML}")
+    agent.real_process = True
+    agent.start(prefix=["sh", "-c", 'ulimit -n 1024 && exec "$@"', "sh"])
+    [certificate] = wait_until(fleet.valid, 200)
+    path = agent.state / "agent.sock"
+
+    with hoarder(path, 1100) as process, grpc.insecure_channel(f"unix:{path}") as channel:
+        process.stdout.readline()
+        asked_before = len(backend.paths)
+        wait_until(lambda: len(backend.paths) > asked_before + 20)  # the agent goes on checking its backend
+        stub = CertificateServiceStub(channel)
+        wait_until(lambda: stub.Get(Query(model_digest="00"), timeout=60).sequence == certificate.sequence)
+
+        assert stub.Get(Query(model_digest="00"), timeout=60).status == STATUS_VALID
+        assert fleet.valid() == [certificate]
+    assert not agent.said("Too many open files")
 
 
 async def reader_of(fleet, name):
     identity = await fleet.join(name, await fleet.token(role=ROLE_READER), as_agent=False)
-    return identity.channel()
+    return tls_channel(identity.address, identity.ca, identity.pem)
 
 
 @pytest.mark.parametrize("new_database", ["sqlite"], indirect=True)

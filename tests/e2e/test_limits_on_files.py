@@ -15,6 +15,7 @@ from ctxcert.text.files import read_text
 from ctxcert.text.toml import parse_toml
 from ctxcert.trust.signing import load_keys
 from ctxcert_agent.backends.modeld.lease import locate
+from ctxcert_agent.cache import weights_digest
 from ctxcert_agent.callers.chain import Chain
 from ctxcert_agent.callers.generations import V1
 from ctxcert_agent.callers.own_agent import OwnAgent
@@ -90,6 +91,13 @@ def test_a_huge_lease_is_a_failure_of_the_backend(tmp_path):
 
     with pytest.raises(Failure, match="lease is larger than 1 MiB"):
         locate((tmp_path / "lease").as_uri(), None)
+
+
+def test_weights_that_never_end_are_not_hashed(tmp_path):
+    endless(tmp_path / "pytorch_model.bin")
+
+    with pytest.raises(OSError, match="not a regular file"):
+        weights_digest([tmp_path / "pytorch_model.bin"], tmp_path)
 
 
 def test_a_pipe_is_read_for_as_long_as_it_has_a_writer(monkeypatch):
@@ -220,7 +228,7 @@ def test_commands_refuse_under_a_cap(tmp_path, scripted, stand_in, command, make
     make(file)
     places = {"file": file, "state": tmp_path / "state", "url": scripted().url, "contenox": stand_in, "export": EXPORT}
 
-    with open("/dev/zero") as zeros:
+    with Path("/dev/zero").open() as zeros:
         result = capped(*(word.format(**places) for word in command.split()), stdin=zeros)
 
     assert (result.status, words in result.stderr) == (2, True), result.stderr

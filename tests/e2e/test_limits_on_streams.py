@@ -20,6 +20,7 @@ from ctxcert_agent.backends.openai import OpenAI
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.processes import child
 from ctxcert_agent.session.editor import Editor
+from ctxcert_agent.session.gateway import Gateway
 from ctxcert_agent.target import Target
 from ctxcert_agent.wire import filler
 from ctxcert_agent.wire.compression import BodyDecoder
@@ -97,7 +98,7 @@ def test_an_endless_answer_is_cut_off_under_a_cap(
     )
 
     assert words in " ".join((result.stdout + result.stderr).split())
-    assert result.status == 3
+    assert result.status == 1
 
 
 @pytest.mark.parametrize("encoding", ["identity", "gzip"])
@@ -146,6 +147,15 @@ async def test_a_deep_list_of_models_is_the_backends_failure(scripted):
         await OpenAI(Target(server.url, model="m")).ask("/v1/models")
 
 
+async def test_the_gateway_refuses_a_deep_request(scripted):
+    requests = []
+    async with Gateway(OpenAI(Target(scripted().url, model="m")), requests.append) as gateway:
+        through = OpenAI(Target(f"http://{gateway.address}", model="m"))
+        status, _ = await through.fetch("/v1/chat/completions", {"messages": json.loads("[" * 200 + "]" * 200)})
+
+    assert (status, requests) == (400, [])
+
+
 @given(st.lists(st.sampled_from([*LOADING_BANNER, "━", "llama-swap ", "word", "━ word", "word ━", " "])))
 def test_watching_piece_by_piece_finds_the_first_content(texts):
     outputs = [Output(0, text) for text in texts]
@@ -160,12 +170,12 @@ def test_watching_piece_by_piece_finds_the_first_content(texts):
 @pytest.mark.parametrize(("text", "words"), [("a", "limit of 20 pieces"), ("a" * 2 * MIB, "limit of 1 MiB")], ids=len)
 async def test_an_endless_modeld_is_cut_off_raw_and_at_the_tap(small_limits, scripted, text, words):
     server = scripted(dialect="modeld")
-    server.Decode = lambda request: itertools.repeat({"text": text}, 100)
+    server.answer = lambda method, *_: itertools.repeat({"text": text}, 100) if method == "Decode" else [{"a": 1}]
 
     with contextlib.closing(ModeldClient(server.url)) as client:
         with pytest.raises(Failure, match=words):
             await client.call("Decode", {})
-        assert await client.ask("Status", {})  # the next call has a limit of its own
+        assert (await client.call("Status", {})).response == {"a": 1}  # the next call has a limit of its own
     async with Tap(Endpoint("127.0.0.1", server.port), ModeldDecoder) as tap:
         with contextlib.closing(ModeldClient(f"http://{tap.address}")) as client, contextlib.suppress(Failure):
             await client.call("Decode", {})

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from ctxcert import limits
 from ctxcert.v1.sample_pb2 import ERROR_KIND_CALLER, ERROR_KIND_SETUP
+from ctxcert_agent.allowance import Allowance
 from ctxcert_agent.failure import Failure
 from ctxcert_agent.processes import privileges
-from ctxcert_agent.wire.allowance import Allowance
 
 _COMMAND_LIMIT_S = 60
 _STOP_LIMIT_S = 2

@@ -17,11 +17,13 @@ import grpc
 
 from ctxcert import limits
 from ctxcert.answers.servicer import Context
+from ctxcert.rpc.options import waiting_calls
 from ctxcert.system.connections import accepting
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", limits.SOCKET_MESSAGE_BYTES),
     ("grpc.max_concurrent_streams", limits.SOCKET_CONNECTION_CALLS),
+    *waiting_calls(limits.SOCKET_CALLS),
 ]
 # The socket option whose value begins with the peer's process id. Python has no names for macOS's.
 _PEER_PROCESS = (0, 2) if sys.platform == "darwin" else (socket.SOL_SOCKET, socket.SO_PEERCRED)

@@ -5,8 +5,8 @@ import zlib
 import h11
 
 from ctxcert.v1.sample_pb2 import ERROR_KIND_PROTOCOL
+from ctxcert_agent.allowance import Allowance
 from ctxcert_agent.failure import Failure
-from ctxcert_agent.wire.allowance import Allowance
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 

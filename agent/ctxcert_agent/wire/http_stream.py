@@ -10,8 +10,8 @@ import h11
 
 from ctxcert import limits
 from ctxcert.v1 import sample_pb2 as pb
+from ctxcert_agent.allowance import Allowance
 from ctxcert_agent.failure import Failure
-from ctxcert_agent.wire.allowance import Allowance
 from ctxcert_agent.wire.compression import BodyDecoder
 from ctxcert_agent.wire.loose_json import dig, parse, text_at
 from ctxcert_agent.wire.reply import OnOutput, Output, Reply, ToolCall

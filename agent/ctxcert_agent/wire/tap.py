@@ -11,8 +11,8 @@ from typing import NamedTuple, Protocol, Self, cast
 
 from ctxcert import limits
 from ctxcert.v1.sample_pb2 import ERROR_KIND_CALLER
+from ctxcert_agent.allowance import Allowance
 from ctxcert_agent.failure import Failure
-from ctxcert_agent.wire.allowance import Allowance
 from ctxcert_agent.wire.endpoint import Endpoint, unreachable
 from ctxcert_agent.wire.reply import Reply
 

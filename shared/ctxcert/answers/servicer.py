@@ -27,6 +27,7 @@ Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
 _DEFAULT_PAGE_SIZE = 50
 _PAGE_BYTES = 3_000_000  # clients take 4 MiB unless told otherwise
 _CHOICES_KEPT = 10_000
+_LARGEST_KEPT_QUERY_BYTES = 4096  # so that large queries cannot fill the memory
 
 
 class AnswerSource(Protocol):
@@ -92,7 +93,7 @@ class CertificateService(CertificateServiceServicer):
         answer = states.as_of(choose(answers, request), datetime.now(UTC))
         if len(self._choices) >= _CHOICES_KEPT:
             self._choices.clear()
-        if answer.sequence:
+        if answer.sequence and len(key) <= _LARGEST_KEPT_QUERY_BYTES:
             self._choices[key] = _CachedChoice(answers, answer, states.lapses_at(answer))
         return answer
 

@@ -46,7 +46,13 @@ def call_limits() -> Options:
     return [
         ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
         ("grpc.max_concurrent_streams", limits.CONNECTION_CALLS),
+        *waiting_calls(limits.WAITING_CALLS),
     ]
+
+
+def waiting_calls(most: int) -> Options:
+    """Return the options that let so many calls wait. By default gRPC cancels anyone's at random once 1,000 do."""
+    return [("grpc.server.max_pending_requests", most), ("grpc.server.max_pending_requests_hard_limit", most)]
 
 
 def fleet_options() -> Options:

@@ -14,10 +14,10 @@ from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 from grpclib.protocol import H2Protocol
 
 from ctxcert.v1 import sample_pb2 as pb
+from ctxcert_agent.allowance import Allowance
 from ctxcert_agent.backends.modeld.calls import SERVICE, Call, TimedMessage, failure_of
 from ctxcert_agent.backends.modeld.lease import Address, locate
 from ctxcert_agent.failure import Failure
-from ctxcert_agent.wire.allowance import Allowance
 from ctxcert_agent.wire.endpoint import Endpoint, unreachable
 from ctxcert_agent.wire.loose_json import parse, text_at
 

@@ -8,9 +8,9 @@ from hyperframe import frame as frames
 from hyperframe.exceptions import HyperframeError
 
 from ctxcert.v1.sample_pb2 import ERROR_KIND_PROTOCOL
+from ctxcert_agent.allowance import Allowance
 from ctxcert_agent.backends.modeld.calls import SERVICE, Call, TimedMessage, read_turns
 from ctxcert_agent.failure import Failure
-from ctxcert_agent.wire.allowance import Allowance
 from ctxcert_agent.wire.loose_json import parse
 from ctxcert_agent.wire.reply import Reply
 
