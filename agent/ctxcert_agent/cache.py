@@ -87,7 +87,7 @@ def unless_unchanged(read: Callable[[Path], T], files: Callable[[Path], Iterable
 
 
 def file_digest(path: Path) -> str:
-    """Return the SHA-256 of a file, in hexadecimal. Raises OSError, also for a pipe or a device, which may never end."""
+    """Return the SHA-256 of a file, in hexadecimal. Raises OSError, also for a pipe or a device."""
     if not stat.S_ISREG(path.stat().st_mode):
         raise OSError(errno.EINVAL, "not a regular file", str(path))
     with path.open("rb") as file:
