@@ -25,6 +25,8 @@ from ctxcert_aggregator.rpc.agents import Agents
 from ctxcert_aggregator.rpc.certificates import StoredAnswers
 from ctxcert_aggregator.rpc.identities import IdentityService
 from ctxcert_aggregator.rpc.listening import allow_many_connections, bind_privately, check_free, serving
+from ctxcert_aggregator.rpc.statements import Statements
+from ctxcert_aggregator.scheduler.clock import Clock
 from ctxcert_aggregator.scheduler.loop import Scheduler
 from ctxcert_aggregator.scheduler.sessions import Sessions
 from ctxcert_aggregator.store import keys, policy, upgrades, upkeep
@@ -67,7 +69,10 @@ async def _serve(store: Store, authority: Authority, config: AggregatorConfig, s
     scheduler = Scheduler(store, sessions, config, authority.secret)
     identities = IdentityService(store, sessions, authority, config)
     admin = Admin(store, sessions, scheduler, config, authority)
-    answers = StoredAnswers(store)
+    clock = Clock(store)
+    await clock.settle_if_due()  # before anyone is answered, since the clock may have been set while we were down
+    statements = Statements(store, clock, authority.secret)
+    answers = StoredAnswers(store, clock, statements)
     health = Health()
 
     servers = _new_servers(store)
@@ -83,7 +88,8 @@ async def _serve(store: Store, authority: Authority, config: AggregatorConfig, s
         log.info("aggregator ready", address=config.address, join_port=config.ports.join, state_dir=str(state_dir))
         await run_together(
             scheduler.run(),
-            answers.announce_expiries(),
+            clock.keep_settling(),
+            statements.keep_confirming(),
             web.run(config, store, admin.nodes),
             _review_old_records(store),
             _prune_regularly(store, config),

@@ -28,6 +28,7 @@ const (
 	Ambiguous     State = "ambiguous"
 	Unavailable   State = "unavailable"
 	Untrusted     State = "untrusted"
+	Outdated      State = "outdated"
 )
 
 // Advice is the answer to a Question. Its figures come from the signed record, never from beside it.
@@ -47,6 +48,8 @@ type Advice struct {
 	Answer *pb.Answer
 	// Scope has the conditions under which Tokens holds. It is verified, and nil unless State is Certified.
 	Scope *pb.Scope
+	// Age is the time since the aggregator stated that the record is current. It is verified, and nil if not known.
+	Age *time.Duration
 }
 
 // Expected holds the 95th percentiles of the turns that were measured with the certified context full.
@@ -59,18 +62,23 @@ type Expected struct {
 }
 
 // advise also raises seen by what the answer shows.
-func advise(answer *pb.Answer, query *pb.Query, keys keyring, seen floors, now time.Time) Advice {
+func advise(answer *pb.Answer, query *pb.Query, keys keyring, seen floors, now time.Time, maxAge time.Duration) Advice {
 	certified := answer.State == pb.State_STATE_CERTIFIED
 	refusal := Advice{State: stateOf(answer), Reason: answer.Reason, Answer: answer}
 	if !certified && answer.Envelope == nil {
 		return refusal
 	}
-	record, err := keys.withEndorsed(answer.Endorsements).openRecord(answer.Envelope)
+	keys = keys.withEndorsed(answer.Endorsements)
+	record, err := keys.openRecord(answer.Envelope)
 	if err == nil && isInForce(answer) {
 		err = checkUsers(record, query)
 	}
 	if err == nil && certified {
 		err = check(record, answer, query, seen)
+	}
+	var statement *pb.Statement
+	if err == nil && certified {
+		statement, err = checkedStatement(record, answer, keys)
 	}
 	if err != nil {
 		return Advice{State: Untrusted, Reason: fmt.Sprintf("The record is refused: %s.", err), Answer: answer}
@@ -91,6 +99,12 @@ func advise(answer *pb.Answer, query *pb.Query, keys keyring, seen floors, now t
 		reason := fmt.Sprintf("Certificate %d expired at %s.", record.Sequence, expires.Format("2006-01-02 15:04 UTC"))
 		return Advice{State: Expired, Reason: reason, Answer: answer}
 	}
+	age := ageOf(statement, now)
+	if maxAge > 0 {
+		if reason := whyOutdated(record.Sequence, statement, maxAge, now); reason != "" {
+			return Advice{State: Outdated, Reason: reason, Answer: answer, Age: age}
+		}
+	}
 	tier := certifiedTier(record)
 	return Advice{
 		Tokens: int(record.CertifiedContext),
@@ -101,6 +115,7 @@ func advise(answer *pb.Answer, query *pb.Query, keys keyring, seen floors, now t
 		Record: record,
 		Answer: answer,
 		Scope:  scopeOf(record),
+		Age:    age,
 	}
 }
 

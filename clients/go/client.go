@@ -51,6 +51,8 @@ type Config struct {
 	Memory string
 	// Timeout bounds a call whose context allows longer. The default is two seconds.
 	Timeout time.Duration
+	// MaxAge, unless 0, gives no tokens unless the aggregator has stated this recently that the record is current.
+	MaxAge time.Duration
 }
 
 // A Client is safe for concurrent use, and holds no connection between calls.
@@ -66,6 +68,9 @@ func New(config Config) (*Client, error) {
 	}
 	if config.Identity == "" && len(config.Addresses) > 0 {
 		return nil, errors.New("ctxcert: Addresses needs an Identity")
+	}
+	if config.MaxAge < 0 {
+		return nil, errors.New("ctxcert: MaxAge must be above 0, or 0 for no limit")
 	}
 	if config.Socket == "" {
 		config.Socket = DefaultSocket
@@ -103,7 +108,7 @@ func (c *Client) advise(ctx context.Context, question Question) (advice Advice, 
 	if err != nil {
 		return advice, err
 	}
-	err = c.memory.update(ctx, func(seen floors) { advice = advise(answer, query, keys, seen, time.Now()) })
+	err = c.memory.update(ctx, func(seen floors) { advice = advise(answer, query, keys, seen, time.Now(), c.config.MaxAge) })
 	return advice, err
 }
 

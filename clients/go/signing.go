@@ -17,8 +17,9 @@ import (
 )
 
 const (
-	recordType = "application/vnd.ctxcert.record.v1+protobuf"
-	keyType    = "application/vnd.ctxcert.signing-key.v1+ed25519"
+	recordType    = "application/vnd.ctxcert.record.v1+protobuf"
+	statementType = "application/vnd.ctxcert.statement.v1+protobuf"
+	keyType       = "application/vnd.ctxcert.signing-key.v1+ed25519"
 )
 
 // A keyring holds the trusted keys by id.

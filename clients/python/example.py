@@ -9,6 +9,10 @@ import sys
 import ctxcert
 
 
+def seconds(text: str) -> float:
+    return float(text.removesuffix("s"))
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser()
     parser.add_argument("--digest", required=True, help="the SHA-256 of the weights")
@@ -20,10 +24,16 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--node", default="", help="the host")
     parser.add_argument("--keys", help="the signing keys to trust")
     parser.add_argument("--memory", help="a file for the sequence numbers seen")
+    parser.add_argument("--max-age", type=seconds, help="the oldest statement to accept, such as 120s")
     given = parser.parse_args(argv)
 
     client = ctxcert.Client(
-        socket=given.socket, identity=given.identity, node=given.node, keys=given.keys, memory=given.memory
+        socket=given.socket,
+        identity=given.identity,
+        node=given.node,
+        keys=given.keys,
+        memory=given.memory,
+        max_age_s=given.max_age,
     )
     advice = client.context(given.digest, backend=given.backend, latency_tier=given.profile, users=given.users)
     print(f"{advice.tokens} {advice.state}: {advice.reason}")
@@ -31,6 +41,8 @@ def main(argv: list[str] | None = None) -> int:
         print(f"first output in {advice.warm.first_output_ms:.0f} ms warm, {advice.cold.first_output_ms:.0f} ms cold")
     if advice.scope:
         print(f"{advice.tokens - advice.scope.output_tokens} tokens are left for the prompt")
+    if advice.tokens and advice.age_s is not None:
+        print(f"stated to be current {advice.age_s:.0f} s ago")
     return 0 if advice.tokens else 1
 
 

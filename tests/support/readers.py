@@ -21,6 +21,7 @@ class Advice(NamedTuple):
     reason: str
     latency: str
     room: str
+    age: str
 
 
 def go(*arguments):
@@ -56,11 +57,11 @@ def go_reader(folder):
 
 def _arguments(options):
     options = {"digest": "00", "backend": "llama-server"} | options
-    return [f"--{name}={value}" for name, value in options.items()]
+    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
 
 
 def _parse(output, status):
     first, *rest = output.splitlines()
     tokens, state, reason = first.split(" ", 2)
     assert status == (0 if int(tokens) else 1)
-    return Advice(int(tokens), state.rstrip(":"), reason, "".join(rest[:1]), "".join(rest[1:]))
+    return Advice(int(tokens), state.rstrip(":"), reason, "".join(rest[:1]), "".join(rest[1:2]), "".join(rest[2:]))

@@ -8,6 +8,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from ctxcert import facts
 from ctxcert.scope import profile_name_for
 from ctxcert.trust import signing
+from ctxcert.v1.answer_pb2 import Statement
 from ctxcert.v1.certificate_pb2 import STATUS_VALID
 from ctxcert.v1.envelope_pb2 import SigningKey
 from ctxcert.v1.fact_pb2 import FACT_SOURCE_BACKEND
@@ -45,6 +46,11 @@ def record(sequence=1, tiers=2, lasts=timedelta(days=1), users=1, workload="stab
     made.cell.id = facts.cell_id(made.cell)
     made.expires_at.FromDatetime(datetime.now(UTC) + lasts)
     return made
+
+
+def statement(*sequences, age_s=0, node="a", key=KEY):
+    made = Statement(node=node, sequences=sequences, stated_at=datetime.now(UTC) - timedelta(seconds=age_s))
+    return signing.sign(key, signing.STATEMENT_TYPE, made.SerializeToString())
 
 
 def answer(of, key=KEY, status=STATUS_VALID):

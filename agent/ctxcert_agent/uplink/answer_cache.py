@@ -9,15 +9,15 @@ from pathlib import Path
 import grpc
 import structlog
 
-from ctxcert.answers import states
+from ctxcert.answers import freshness, states
 from ctxcert.answers.servicer import Context
 from ctxcert.system.state import write_durably
 from ctxcert.trust import signing
 from ctxcert.v1.agent_service_pb2 import BackendReport, Inventory
-from ctxcert.v1.answer_pb2 import STATE_REVOKED, STATE_STALE, Answer
+from ctxcert.v1.answer_pb2 import STATE_REVOKED, STATE_STALE, Answer, Statement
 from ctxcert.v1.certificate_pb2 import STATUS_REVOKED
 from ctxcert.v1.certificate_service_pb2 import Update
-from ctxcert.v1.envelope_pb2 import SigningKey
+from ctxcert.v1.envelope_pb2 import Envelope, SigningKey
 from ctxcert_agent.uplink import cache_files
 from ctxcert_agent.uplink.local_view import corrected_answers, local_cells_after
 
@@ -36,12 +36,15 @@ class AnswerCache:
         self._local_cells_file = state_dir / cache_files.LOCAL_CELLS_FILE
         self._received = Update.FromString(cache_files.read(self._received_file))
         self._local_cells = Inventory.FromString(cache_files.read(self._local_cells_file))
+        self._statement_file = state_dir / cache_files.STATEMENT_FILE
+        self._statement = Envelope.FromString(cache_files.read(self._statement_file))  # newer than the answers' own
         if self._received.node != node:
             self._received.Clear()
         self._answers: list[Answer] = []
         # Nothing is served before the first check, since the host may have changed while the agent was down.
         self._has_checked = asyncio.Event()
         self._watchers: set[asyncio.Event] = set()
+        self._statement_watchers: set[asyncio.Event] = set()
         self._publish_keys()
 
     @property
@@ -50,12 +53,15 @@ class AnswerCache:
 
     def receive(self, update: Update) -> None:
         """Take an update from the aggregator."""
+        if update.HasField("statement"):
+            self._take_statement(update.statement)
         if not update.node:
             return
+        self._forget_statement()
         ended_by_sequence = {ended.sequence: ended for ended in [*self._received.ended, *update.ended]}
         self._received = Update(
             node=update.node,
-            answers=update.answers,
+            answers=map(_without_future_statement, update.answers),
             ended=list(ended_by_sequence.values())[-_ENDED_KEPT:],
             cursor=update.cursor,
             keys=update.keys,
@@ -63,6 +69,21 @@ class AnswerCache:
         cache_files.write(self._received_file, self._received)
         self._publish_keys()
         self._refresh()
+
+    def _take_statement(self, envelope: Envelope) -> None:
+        """Put a new statement beside the answers that it lists."""
+        if _is_from_the_future(Statement.FromString(envelope.payload)):
+            return
+        self._statement = envelope
+        cache_files.write(self._statement_file, envelope)
+        self._answers = freshness.with_statement(self._answers, envelope)
+        for watcher in self._statement_watchers:
+            watcher.set()
+
+    def _forget_statement(self) -> None:
+        self._statement = Envelope()
+        with contextlib.suppress(OSError):  # one that stays only makes the answers that it lists look older
+            self._statement_file.unlink()
 
     def void_all(self, refusal: str, *, removed: bool) -> None:
         """Make every record stale, or revoked if the node was removed from the fleet.
@@ -89,6 +110,7 @@ class AnswerCache:
 
     def _refresh(self) -> None:
         self._answers = corrected_answers(self._node, self._received.answers, self._local_cells)
+        self._answers = freshness.with_statement(self._answers, self._statement)
         for watcher in self._watchers:
             watcher.set()
 
@@ -118,9 +140,11 @@ class AnswerCache:
     async def keys(self) -> Sequence[SigningKey]:
         return self._received.keys
 
-    async def updates(self, node: str, cursor: int, context: Context) -> AsyncIterator[Update]:
+    async def updates(self, node: str, cursor: int, context: Context, *, statements: bool) -> AsyncIterator[Update]:
         changed = asyncio.Event()
         self._watchers.add(changed)
+        if statements:
+            self._statement_watchers.add(changed)
         try:
             await self._has_checked.wait()
             while True:
@@ -135,6 +159,22 @@ class AnswerCache:
                         await changed.wait()
         finally:
             self._watchers.discard(changed)
+            self._statement_watchers.discard(changed)
+
+
+def _is_from_the_future(dated: Answer | Statement) -> bool:
+    """Return whether a statement is dated ahead of this clock. If it were kept, it would one day pass for fresh."""
+    if not dated.HasField("stated_at") or freshness.age_of(dated, datetime.now(UTC)) is not None:
+        return False
+    log.warning("a statement is dated in the future; check the clocks", stated_at=dated.stated_at.ToJsonString())
+    return True
+
+
+def _without_future_statement(answer: Answer) -> Answer:
+    if _is_from_the_future(answer):
+        answer.ClearField("statement")
+        answer.ClearField("stated_at")
+    return answer
 
 
 def _after_refusal(answer: Answer, refusal: str, *, removed: bool) -> Answer:

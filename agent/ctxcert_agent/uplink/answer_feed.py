@@ -20,7 +20,7 @@ class HungUp(CannotMeasure):
 async def follow_answers(channel: grpc.aio.Channel, cache: AnswerCache) -> None:
     """Pass the aggregator's updates to the cache until their stream ends. Raise HungUp if it ends in an error."""
     try:
-        async for update in CertificateServiceStub(channel).Watch(WatchRequest(cursor=cache.cursor)):
+        async for update in CertificateServiceStub(channel).Watch(WatchRequest(cursor=cache.cursor, statements=True)):
             cache.receive(update)
     except grpc.aio.AioRpcError as error:
         if error.code() != grpc.StatusCode.UNIMPLEMENTED:

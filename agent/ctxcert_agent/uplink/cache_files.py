@@ -12,6 +12,7 @@ from ctxcert.system.state import write_durably
 log = structlog.get_logger()
 
 RECEIVED_FILE = "certificates.pb"
+STATEMENT_FILE = "statement.pb"  # apart from the answers, since it is small and changes often
 LOCAL_CELLS_FILE = "cells.pb"
 _DIGEST_BYTES = 32
 

@@ -18,8 +18,9 @@ NOT_OFFERED = "not_offered"
 # Other reasons for which a record ends.
 PROFILE_CHANGED = "profile_changed"
 LENDER_REVOKED = "lender_revoked"
+WRONG_CLOCK = "wrong_clock"
 # A record that ended for one of these says nothing against its cell or its evidence.
-NO_FAULT_OF_THE_CELL = (CELL_CHANGED, NOT_OFFERED, PROFILE_CHANGED, LENDER_REVOKED)
+NO_FAULT_OF_THE_CELL = (CELL_CHANGED, NOT_OFFERED, PROFILE_CHANGED, LENDER_REVOKED, WRONG_CLOCK)
 # The operator chooses these anew for each run of `ctxcert certify`.
 _CHOSEN_FACTS = ("chain_digest", "agent_digest", "context_digest")
 

@@ -12,7 +12,7 @@ from ctxcert.v1.certificate_pb2 import STATUS_STALE
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.rules import staleness
 from ctxcert_aggregator.rules.staleness import Loss, MissingCell
-from ctxcert_aggregator.store import cells, jobs, nodes, records, runs
+from ctxcert_aggregator.store import cells, clocks, jobs, nodes, records, runs
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.db.core import Sql, transaction
 from ctxcert_aggregator.store.rows import OF_CELL, CellRow
@@ -26,6 +26,7 @@ def take_from_fleet(sql: Sql, node: str, inventory: Inventory, now: datetime) ->
     previous = _previous_inventory(sql, node)
     if previous is None:
         return False
+    clocks.hold_back_after_jump(sql, node, inventory, now)
     cells_changed = _take(sql, node, inventory, staleness.loss_in_fleet, now)
     return cells_changed or inventory.hindrance != previous.hindrance
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from ctxcert.answers.lifecycle import status_at
@@ -131,6 +131,16 @@ def count_runs(sql: Sql, series_id: str) -> int:
 def take_off_series(sql: Sql, series_id: str) -> None:
     """Have the jobs on a series choose another when they next run."""
     sql("UPDATE jobs SET series_id = NULL WHERE series_id = ?", series_id)
+
+
+def bring_back(sql: Sql, now: datetime, ahead_of: datetime) -> bool:
+    """End the waits that were set by a clock that was ahead, and return whether there were any.
+
+    A job that has run or failed never waits for more than a day. Any other wait dates from when it was queued.
+    """
+    where = "queued_ms > ? OR (not_before_ms > ? AND (failures > 0 OR series_id IS NOT NULL))"
+    statement = f"UPDATE jobs SET queued_ms = ?, not_before_ms = 0, ignores_windows = 0 WHERE {where} RETURNING id"
+    return bool(sql(statement, ms(now), ms(ahead_of), ms(ahead_of + timedelta(days=1))))
 
 
 def set_lacked_abilities(sql: Sql, job_id: str, lacked: Sequence[str]) -> None:

@@ -22,6 +22,7 @@ from ctxcert_aggregator.rules.upgrades import wait_for_agent
 from ctxcert_aggregator.store import (
     borrowings,
     certificates,
+    clocks,
     earlier_errors,
     jobs,
     keys,
@@ -135,6 +136,8 @@ def lease(sql: Sql, job_id: str, planned: Run, max_runs: int, now: datetime) -> 
     job = jobs.find_ours(sql, job_id)
     open_runs = sql("SELECT node, lease_ends_ms FROM runs WHERE ending IS NULL")
     if not job or any(run.node == job.node for run in open_runs):
+        return None
+    if clocks.may_have_jumped(sql, job.node, now):
         return None
     leased = [run for run in open_runs if run.lease_ends_ms > ms(now)]
     if len(leased) >= max_runs:

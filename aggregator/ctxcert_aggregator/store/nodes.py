@@ -97,6 +97,10 @@ def set_inventory(sql: Sql, name: str, inventory: Inventory, now: datetime) -> N
     _update(sql, name, inventory=summary.SerializeToString(), seen_ms=ms(now))
 
 
+def set_lead_before_jump(sql: Sql, name: str, lead_ms: int | None) -> None:
+    _update(sql, name, lead_before_jump_ms=lead_ms)
+
+
 def set_connected(sql: Sql, name: str, connected: bool) -> None:
     _update(sql, name, connected=int(connected))
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
 from ctxcert.abilities import UNSTATED, abilities_of
 from ctxcert.answers.lifecycle import find_predecessors, has_expired, model_key
 from ctxcert.answers.purpose import for_first_agents
@@ -27,17 +29,24 @@ from ctxcert_aggregator.rules.answers import (
 )
 from ctxcert_aggregator.rules.skew import missing_for_job, needed_by_stored
 from ctxcert_aggregator.store import cells, counters, coverage, jobs, keys, records
-from ctxcert_aggregator.store.db.core import Sql, moment_or_none, ms, query, transaction
-from ctxcert_aggregator.store.nodes import last_hello, mark_changed
+from ctxcert_aggregator.store.db.core import Sql, ms, query
+from ctxcert_aggregator.store.nodes import last_hello
 
 _LATEST = "SELECT records.*, withdrawn FROM records JOIN series ON series.id = series_id WHERE latest = 1"
 _CELL_EXISTS = "records.cell_id IN (SELECT cell_id FROM cells WHERE node = ?)"
-_EXPIRIES_TOLD = "expiries_told_ms"
 
 
 class Changes(NamedTuple):
     revision: int  # the present one
     ended_by_node: dict[str, list[Ended]]  # each node that has changed, with its records that ended
+
+
+class ToSign(NamedTuple):
+    """A node's answers, with its revision and the signing key as of the same moment."""
+
+    answers: Sequence[Answer]
+    revision: int | None  # None for a node that has not joined
+    key: Ed25519PrivateKey
 
 
 class _Latest(NamedTuple):
@@ -83,8 +92,7 @@ def _latest_records(sql: Sql, clauses: str, *values: object) -> list[_Latest]:
     return found
 
 
-@query
-def answers(sql: Sql, node: str, now: datetime, *, for_its_agent: bool = False) -> Sequence[Answer]:
+def _answers_to_serve(sql: Sql, node: str, now: datetime, *, for_its_agent: bool = False) -> Sequence[Answer]:
     """Return an answer for each cell and profile, and for each model that has gone until its record would expire."""
     endorsements = keys.endorsements(keys.public(sql))
     found = list(_answers(sql, node, now))
@@ -94,6 +102,25 @@ def answers(sql: Sql, node: str, now: datetime, *, for_its_agent: bool = False) 
     if for_its_agent and abilities_of(last_hello(sql, node)) == UNSTATED:
         return for_first_agents(found)
     return found
+
+
+answers = query(_answers_to_serve)
+
+
+@query
+def to_sign(sql: Sql, node: str, now: datetime, secret: bytes, *, for_its_agent: bool) -> ToSign:
+    rows = sql("SELECT revision FROM nodes WHERE name = ?", node)
+    return ToSign(
+        answers=_answers_to_serve(sql, node, now, for_its_agent=for_its_agent),
+        revision=rows[0].revision if rows else None,
+        key=keys.signer(sql, secret),
+    )
+
+
+@query
+def revisions(sql: Sql) -> dict[str, int]:
+    """Return each node's revision. While it stays the same, so do the node's records and the signing key."""
+    return {row.name: row.revision for row in sql("SELECT name, revision FROM nodes")}
 
 
 def _answers(sql: Sql, node: str, now: datetime) -> Iterator[Answer]:
@@ -201,22 +228,3 @@ def _ended_records(sql: Sql, node: str, cursor: int) -> Iterator[tuple[str, Ende
     for row in sql(f"SELECT {columns} FROM records WHERE {where} ORDER BY ended_revision", *values):
         ended = Ended(sequence=row.sequence, status=row.status, reason=row.status_reason, cursor=row.ended_revision)
         yield row.node, ended
-
-
-@transaction
-def announce_expiries(sql: Sql, now: datetime) -> datetime | None:
-    """Tell watchers of the records that have expired since the last call, and return when the next one expires.
-
-    Expiry is never stored, so nothing else would tell them.
-    """
-    told_ms = counters.read(sql, _EXPIRIES_TOLD)
-    expired = sql(
-        "SELECT DISTINCT node FROM records WHERE latest = 1 AND expires_ms > ? AND expires_ms <= ?", told_ms, ms(now)
-    )
-    for row in expired:
-        mark_changed(sql, row.node)
-    clock_went_back = told_ms > ms(now)
-    if expired or clock_went_back:
-        counters.write(sql, _EXPIRIES_TOLD, ms(now))
-    [first] = sql("SELECT min(expires_ms) AS expires_ms FROM records WHERE latest = 1 AND expires_ms > ?", ms(now))
-    return moment_or_none(first.expires_ms)

@@ -81,6 +81,11 @@ def extend_lease(sql: Sql, node: str, now: datetime) -> None:
     sql("UPDATE runs SET lease_ends_ms = ? WHERE node = ? AND ending IS NULL", ms(now + LEASE), node)
 
 
+def shorten_leases(sql: Sql, now: datetime, ahead_of: datetime) -> None:
+    """Count the leases that end too far ahead from now instead, or they would hold places under the cap on runs."""
+    sql("UPDATE runs SET lease_ends_ms = ? WHERE ending IS NULL AND lease_ends_ms > ?", ms(now + LEASE), ms(ahead_of))
+
+
 def close(sql: Sql, end: RunEnd, *, void: bool) -> None:
     update(sql, "runs", ("id", end.run_id), ending=end.SerializeToString(), void=int(void))
 

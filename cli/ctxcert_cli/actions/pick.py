@@ -14,14 +14,14 @@ from ctxcert.reader.advice import Advice, Expected
 from ctxcert.reader.client import Choice
 from ctxcert.scope import scope_sentence, users_in_words
 from ctxcert.text.units import format_fits, format_ms, format_tokens
-from ctxcert.v1.answer_pb2 import STATE_EXPIRED, STATE_UNTRUSTED, Answer
+from ctxcert.v1.answer_pb2 import STATE_EXPIRED, STATE_OUTDATED, STATE_UNTRUSTED, Answer
 from ctxcert.v1.certificate_service_pb2 import PickRequest, PickResponse, Query
 from ctxcert_cli.connect.choice import ask, choose_source, is_pattern
 from ctxcert_cli.connect.state_dirs import Kind
 from ctxcert_cli.terminal.printing import print_json, print_table, say
 
 # The values of `Advice.state` that the client's own checks can give, whatever the server said.
-_REJECTED_STATES = {"untrusted": STATE_UNTRUSTED, "expired": STATE_EXPIRED}
+_REJECTED_STATES = {"untrusted": STATE_UNTRUSTED, "expired": STATE_EXPIRED, "outdated": STATE_OUTDATED}
 _SERVING_HEADINGS = ("model", "backend", "certified", "warm", "cold", "expires")
 _OTHER_HEADINGS = ("model", "backend", "fits", "certified", "state", "why")
 
@@ -33,6 +33,7 @@ def pick(
     model: str,
     backend: str,
     node: str,
+    max_age_s: float | None,
     settings: bool,
     socket: Path | None,
     state_dir: Path | None,
@@ -41,11 +42,15 @@ def pick(
 ) -> None:
     if settings and as_json:
         raise ConfigError("--settings and --json conflict")
+    if max_age_s == 0:
+        raise ConfigError("--max-age must be above 0")
     is_this_host = not node
     source, node = choose_source(socket, state_dir, node, whole_fleet=not settings)
+    if max_age_s and Kind.LOCAL_STORE in source.kinds:
+        raise ConfigError("--max-age needs a fleet: nothing watches the records of `ctxcert certify`", "leave it out")
     query = Query(node=node, model=model, backend=backend, latency_tier=profile, users=users)
     request = PickRequest(query=query, min_context=needed or 0)
-    choice = ask(source, request, keys)
+    choice = ask(source, request, keys, max_age_s)
     if as_json:
         print_json(_verified_response(choice))
     elif settings:
@@ -109,6 +114,7 @@ def _print_choice(choice: Choice, request: PickRequest) -> None:
         say(f"Certified{asked}. Times are p95 of first output / turn, with the window full:")
         _print_group(_SERVING_HEADINGS, _serving_row, choice.serving, with_place=is_mixed)
         _print_scopes(choice.serving, across=across)
+        _print_age(choice.serving)
     else:
         say(f"No model is certified{asked}.")
     for title, group in (("Fits, but is not certified for that:", choice.fitting), ("Others:", choice.others)):
@@ -146,6 +152,13 @@ def _print_scopes(serving: Sequence[Advice], *, across: bool) -> None:
         models_by_scope[scope_sentence(advice.scope)].append(name)
     for sentence, models in models_by_scope.items():
         say(sentence if len(models_by_scope) == 1 else f"{', '.join(models)}. {sentence}")
+
+
+def _print_age(serving: Sequence[Advice]) -> None:
+    """Print the age of the oldest statement, if every certified model has one."""
+    ages_s = [advice.age_s for advice in serving if advice.age_s is not None]
+    if len(ages_s) == len(serving):
+        say(f"The aggregator stated {max(ages_s):.0f} s ago that this is current.")
 
 
 def _question(request: PickRequest) -> str:

@@ -6,7 +6,7 @@ import click
 
 from ctxcert_cli.parsing.lazy import run_action
 from ctxcert_cli.parsing.options import reader_options, users_option
-from ctxcert_cli.parsing.values import TOKENS
+from ctxcert_cli.parsing.values import DURATION, TOKENS
 
 
 @click.command(
@@ -28,6 +28,12 @@ Exit status: 0 a model serves the context, 1 none does, 2 wrong usage, 3 nobody 
     default="",
     metavar="PATTERN",
     help="Ask the aggregator about these nodes. [default: this host; on an aggregator or a login, all]",
+)
+@click.option(
+    "--max-age",
+    "max_age_s",
+    type=DURATION,
+    help="Only records that the aggregator has stated this recently to be current, such as 2m. [default: any age]",
 )
 @click.option("--settings", is_flag=True, help="Print the settings that open the best model's certified window.")
 @reader_options

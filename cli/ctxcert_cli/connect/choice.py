@@ -38,7 +38,7 @@ def choose_source(
     return source, gethostname()  # also for `certify`'s store, since several hosts may share a home directory
 
 
-def ask(source: StateDir, request: PickRequest, keys: Path | None) -> Choice:
+def ask(source: StateDir, request: PickRequest, keys: Path | None, max_age_s: float | None = None) -> Choice:
     """Ask for the models, and check each signature against the key file, or else the source's own keys.
 
     The request's node may be a pattern.
@@ -51,7 +51,7 @@ def ask(source: StateDir, request: PickRequest, keys: Path | None) -> Choice:
         else:
             response = reader.pick(request)
         trusted = signing.load_keys(keys) if keys else signing.public_keys(reader.signing_keys())
-    return choice_of(response, request, trusted, {})
+    return choice_of(response, request, trusted, {}, max_age_s)
 
 
 def _for_any_node(request: PickRequest) -> PickRequest:

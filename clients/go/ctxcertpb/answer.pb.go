@@ -50,23 +50,26 @@ const (
 	State_STATE_UNAVAILABLE State = 10
 	// Only from a client library: the signature, the subject or the sequence number was wrong.
 	State_STATE_UNTRUSTED State = 11
+	// Only for a reader that set a maximum age: no statement that young says that the record is current.
+	State_STATE_OUTDATED State = 200
 )
 
 // Enum value maps for State.
 var (
 	State_name = map[int32]string{
-		0:  "STATE_UNSPECIFIED",
-		1:  "STATE_CERTIFIED",
-		2:  "STATE_PROVISIONAL",
-		3:  "STATE_FAILED",
-		4:  "STATE_INCONCLUSIVE",
-		5:  "STATE_NEVER_MEASURED",
-		6:  "STATE_STALE",
-		7:  "STATE_EXPIRED",
-		8:  "STATE_REVOKED",
-		9:  "STATE_AMBIGUOUS",
-		10: "STATE_UNAVAILABLE",
-		11: "STATE_UNTRUSTED",
+		0:   "STATE_UNSPECIFIED",
+		1:   "STATE_CERTIFIED",
+		2:   "STATE_PROVISIONAL",
+		3:   "STATE_FAILED",
+		4:   "STATE_INCONCLUSIVE",
+		5:   "STATE_NEVER_MEASURED",
+		6:   "STATE_STALE",
+		7:   "STATE_EXPIRED",
+		8:   "STATE_REVOKED",
+		9:   "STATE_AMBIGUOUS",
+		10:  "STATE_UNAVAILABLE",
+		11:  "STATE_UNTRUSTED",
+		200: "STATE_OUTDATED",
 	}
 	State_value = map[string]int32{
 		"STATE_UNSPECIFIED":    0,
@@ -81,6 +84,7 @@ var (
 		"STATE_AMBIGUOUS":      9,
 		"STATE_UNAVAILABLE":    10,
 		"STATE_UNTRUSTED":      11,
+		"STATE_OUTDATED":       200,
 	}
 )
 
@@ -112,7 +116,7 @@ func (State) EnumDescriptor() ([]byte, []int) {
 }
 
 // What is known now of one model, on one node and backend, under one profile. Contexts are in tokens.
-// Only the envelope is signed. The other fields are there to be read without a verifier.
+// Only the envelope and the statement are signed. The other fields are there to be read without a verifier.
 type Answer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// What may be concluded.
@@ -176,7 +180,11 @@ type Answer struct {
 	// The Record, signed.
 	Envelope *Envelope `protobuf:"bytes,30,opt,name=envelope,proto3" json:"envelope,omitempty"`
 	// The signing keys, each signed by the one before it, oldest first. They lead from a trusted key to a newer one.
-	Endorsements  []*Envelope `protobuf:"bytes,31,rep,name=endorsements,proto3" json:"endorsements,omitempty"`
+	Endorsements []*Envelope `protobuf:"bytes,31,rep,name=endorsements,proto3" json:"endorsements,omitempty"`
+	// A Statement that lists the record, signed. Absent unless the record is valid, and from a server of release 0.2.0.
+	Statement *Envelope `protobuf:"bytes,200,opt,name=statement,proto3" json:"statement,omitempty"`
+	// The date of that statement.
+	StatedAt      *timestamppb.Timestamp `protobuf:"bytes,201,opt,name=stated_at,json=statedAt,proto3" json:"stated_at,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -428,13 +436,90 @@ func (x *Answer) GetEndorsements() []*Envelope {
 	return nil
 }
 
+func (x *Answer) GetStatement() *Envelope {
+	if x != nil {
+		return x.Statement
+	}
+	return nil
+}
+
+func (x *Answer) GetStatedAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.StatedAt
+	}
+	return nil
+}
+
+// Which of one node's records were current at a moment. The aggregator signs a new one every few seconds.
+type Statement struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The host.
+	Node string `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	// None of the listed records had been revoked, replaced or made stale by then.
+	StatedAt *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=stated_at,json=statedAt,proto3" json:"stated_at,omitempty"`
+	// Their sequence numbers. Each record still ends at its own expiry.
+	Sequences     []uint32 `protobuf:"varint,3,rep,packed,name=sequences,proto3" json:"sequences,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Statement) Reset() {
+	*x = Statement{}
+	mi := &file_ctxcert_v1_answer_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Statement) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Statement) ProtoMessage() {}
+
+func (x *Statement) ProtoReflect() protoreflect.Message {
+	mi := &file_ctxcert_v1_answer_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Statement.ProtoReflect.Descriptor instead.
+func (*Statement) Descriptor() ([]byte, []int) {
+	return file_ctxcert_v1_answer_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Statement) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *Statement) GetStatedAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.StatedAt
+	}
+	return nil
+}
+
+func (x *Statement) GetSequences() []uint32 {
+	if x != nil {
+		return x.Sequences
+	}
+	return nil
+}
+
 var File_ctxcert_v1_answer_proto protoreflect.FileDescriptor
 
 const file_ctxcert_v1_answer_proto_rawDesc = "" +
 	"\n" +
 	"\x17ctxcert/v1/answer.proto\x12\n" +
-	"ctxcert.v1\x1a\x15ctxcert/v1/cell.proto\x1a\x1cctxcert/v1/certificate.proto\x1a\x19ctxcert/v1/envelope.proto\x1a\x15ctxcert/v1/fact.proto\x1a\x17ctxcert/v1/policy.proto\x1a\x17ctxcert/v1/record.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb1\n" +
-	"\n" +
+	"ctxcert.v1\x1a\x15ctxcert/v1/cell.proto\x1a\x1cctxcert/v1/certificate.proto\x1a\x19ctxcert/v1/envelope.proto\x1a\x15ctxcert/v1/fact.proto\x1a\x17ctxcert/v1/policy.proto\x1a\x17ctxcert/v1/record.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa0\v\n" +
 	"\x06Answer\x12'\n" +
 	"\x05state\x18\x01 \x01(\x0e2\x11.ctxcert.v1.StateR\x05state\x12\x16\n" +
 	"\x06reason\x18\x02 \x01(\tR\x06reason\x12\x12\n" +
@@ -470,11 +555,17 @@ const file_ctxcert_v1_answer_proto_rawDesc = "" +
 	"\n" +
 	"expires_at\x18\x1d \x01(\v2\x1a.google.protobuf.TimestampR\texpiresAt\x120\n" +
 	"\benvelope\x18\x1e \x01(\v2\x14.ctxcert.v1.EnvelopeR\benvelope\x128\n" +
-	"\fendorsements\x18\x1f \x03(\v2\x14.ctxcert.v1.EnvelopeR\fendorsements\x1aJ\n" +
+	"\fendorsements\x18\x1f \x03(\v2\x14.ctxcert.v1.EnvelopeR\fendorsements\x123\n" +
+	"\tstatement\x18\xc8\x01 \x01(\v2\x14.ctxcert.v1.EnvelopeR\tstatement\x128\n" +
+	"\tstated_at\x18\xc9\x01 \x01(\v2\x1a.google.protobuf.TimestampR\bstatedAt\x1aJ\n" +
 	"\n" +
 	"FactsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12&\n" +
-	"\x05value\x18\x02 \x01(\v2\x10.ctxcert.v1.FactR\x05value:\x028\x01*\x86\x02\n" +
+	"\x05value\x18\x02 \x01(\v2\x10.ctxcert.v1.FactR\x05value:\x028\x01\"v\n" +
+	"\tStatement\x12\x12\n" +
+	"\x04node\x18\x01 \x01(\tR\x04node\x127\n" +
+	"\tstated_at\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\bstatedAt\x12\x1c\n" +
+	"\tsequences\x18\x03 \x03(\rR\tsequences*\x9b\x02\n" +
 	"\x05State\x12\x15\n" +
 	"\x11STATE_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fSTATE_CERTIFIED\x10\x01\x12\x15\n" +
@@ -488,7 +579,8 @@ const file_ctxcert_v1_answer_proto_rawDesc = "" +
 	"\x0fSTATE_AMBIGUOUS\x10\t\x12\x15\n" +
 	"\x11STATE_UNAVAILABLE\x10\n" +
 	"\x12\x13\n" +
-	"\x0fSTATE_UNTRUSTED\x10\vb\x06proto3"
+	"\x0fSTATE_UNTRUSTED\x10\v\x12\x13\n" +
+	"\x0eSTATE_OUTDATED\x10\xc8\x01b\x06proto3"
 
 var (
 	file_ctxcert_v1_answer_proto_rawDescOnce sync.Once
@@ -503,41 +595,45 @@ func file_ctxcert_v1_answer_proto_rawDescGZIP() []byte {
 }
 
 var file_ctxcert_v1_answer_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_ctxcert_v1_answer_proto_msgTypes = make([]protoimpl.MessageInfo, 2)
+var file_ctxcert_v1_answer_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
 var file_ctxcert_v1_answer_proto_goTypes = []any{
 	(State)(0),                    // 0: ctxcert.v1.State
 	(*Answer)(nil),                // 1: ctxcert.v1.Answer
-	nil,                           // 2: ctxcert.v1.Answer.FactsEntry
-	(*Scope)(nil),                 // 3: ctxcert.v1.Scope
-	(*Latency)(nil),               // 4: ctxcert.v1.Latency
-	(Status)(0),                   // 5: ctxcert.v1.Status
-	(ResultClass)(0),              // 6: ctxcert.v1.ResultClass
-	(Level)(0),                    // 7: ctxcert.v1.Level
-	(*Provenance)(nil),            // 8: ctxcert.v1.Provenance
-	(*timestamppb.Timestamp)(nil), // 9: google.protobuf.Timestamp
-	(*Envelope)(nil),              // 10: ctxcert.v1.Envelope
-	(*Fact)(nil),                  // 11: ctxcert.v1.Fact
+	(*Statement)(nil),             // 2: ctxcert.v1.Statement
+	nil,                           // 3: ctxcert.v1.Answer.FactsEntry
+	(*Scope)(nil),                 // 4: ctxcert.v1.Scope
+	(*Latency)(nil),               // 5: ctxcert.v1.Latency
+	(Status)(0),                   // 6: ctxcert.v1.Status
+	(ResultClass)(0),              // 7: ctxcert.v1.ResultClass
+	(Level)(0),                    // 8: ctxcert.v1.Level
+	(*Provenance)(nil),            // 9: ctxcert.v1.Provenance
+	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
+	(*Envelope)(nil),              // 11: ctxcert.v1.Envelope
+	(*Fact)(nil),                  // 12: ctxcert.v1.Fact
 }
 var file_ctxcert_v1_answer_proto_depIdxs = []int32{
 	0,  // 0: ctxcert.v1.Answer.state:type_name -> ctxcert.v1.State
-	2,  // 1: ctxcert.v1.Answer.facts:type_name -> ctxcert.v1.Answer.FactsEntry
-	3,  // 2: ctxcert.v1.Answer.scope:type_name -> ctxcert.v1.Scope
-	4,  // 3: ctxcert.v1.Answer.cold:type_name -> ctxcert.v1.Latency
-	4,  // 4: ctxcert.v1.Answer.warm:type_name -> ctxcert.v1.Latency
-	5,  // 5: ctxcert.v1.Answer.status:type_name -> ctxcert.v1.Status
-	6,  // 6: ctxcert.v1.Answer.result_class:type_name -> ctxcert.v1.ResultClass
-	7,  // 7: ctxcert.v1.Answer.level:type_name -> ctxcert.v1.Level
-	8,  // 8: ctxcert.v1.Answer.provenance:type_name -> ctxcert.v1.Provenance
-	9,  // 9: ctxcert.v1.Answer.issued_at:type_name -> google.protobuf.Timestamp
-	9,  // 10: ctxcert.v1.Answer.expires_at:type_name -> google.protobuf.Timestamp
-	10, // 11: ctxcert.v1.Answer.envelope:type_name -> ctxcert.v1.Envelope
-	10, // 12: ctxcert.v1.Answer.endorsements:type_name -> ctxcert.v1.Envelope
-	11, // 13: ctxcert.v1.Answer.FactsEntry.value:type_name -> ctxcert.v1.Fact
-	14, // [14:14] is the sub-list for method output_type
-	14, // [14:14] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	3,  // 1: ctxcert.v1.Answer.facts:type_name -> ctxcert.v1.Answer.FactsEntry
+	4,  // 2: ctxcert.v1.Answer.scope:type_name -> ctxcert.v1.Scope
+	5,  // 3: ctxcert.v1.Answer.cold:type_name -> ctxcert.v1.Latency
+	5,  // 4: ctxcert.v1.Answer.warm:type_name -> ctxcert.v1.Latency
+	6,  // 5: ctxcert.v1.Answer.status:type_name -> ctxcert.v1.Status
+	7,  // 6: ctxcert.v1.Answer.result_class:type_name -> ctxcert.v1.ResultClass
+	8,  // 7: ctxcert.v1.Answer.level:type_name -> ctxcert.v1.Level
+	9,  // 8: ctxcert.v1.Answer.provenance:type_name -> ctxcert.v1.Provenance
+	10, // 9: ctxcert.v1.Answer.issued_at:type_name -> google.protobuf.Timestamp
+	10, // 10: ctxcert.v1.Answer.expires_at:type_name -> google.protobuf.Timestamp
+	11, // 11: ctxcert.v1.Answer.envelope:type_name -> ctxcert.v1.Envelope
+	11, // 12: ctxcert.v1.Answer.endorsements:type_name -> ctxcert.v1.Envelope
+	11, // 13: ctxcert.v1.Answer.statement:type_name -> ctxcert.v1.Envelope
+	10, // 14: ctxcert.v1.Answer.stated_at:type_name -> google.protobuf.Timestamp
+	10, // 15: ctxcert.v1.Statement.stated_at:type_name -> google.protobuf.Timestamp
+	12, // 16: ctxcert.v1.Answer.FactsEntry.value:type_name -> ctxcert.v1.Fact
+	17, // [17:17] is the sub-list for method output_type
+	17, // [17:17] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_ctxcert_v1_answer_proto_init() }
@@ -557,7 +653,7 @@ func file_ctxcert_v1_answer_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_ctxcert_v1_answer_proto_rawDesc), len(file_ctxcert_v1_answer_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   2,
+			NumMessages:   3,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

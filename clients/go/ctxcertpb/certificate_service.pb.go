@@ -368,7 +368,12 @@ type WatchRequest struct {
 	// The host. An agent assumes its own; on the aggregator, empty means every node.
 	Node string `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
 	// From the last update that was taken in. 0 starts with the present state of every node.
-	Cursor        uint64 `protobuf:"varint,2,opt,name=cursor,proto3" json:"cursor,omitempty"`
+	Cursor uint64 `protobuf:"varint,2,opt,name=cursor,proto3" json:"cursor,omitempty"`
+	// Also send an update whenever the node's statement is renewed, about every 30 s. The aggregator needs the node.
+	Statements bool `protobuf:"varint,200,opt,name=statements,proto3" json:"statements,omitempty"`
+	// Unless 0, send all of the node's answers with each new statement, and send them as STATE_OUTDATED once the last is
+	// older than this. The aggregator needs the node. An older server ignores this field, and sends no `stated_at`.
+	MaxAgeS       uint32 `protobuf:"varint,201,opt,name=max_age_s,json=maxAgeS,proto3" json:"max_age_s,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -413,6 +418,20 @@ func (x *WatchRequest) GetNode() string {
 func (x *WatchRequest) GetCursor() uint64 {
 	if x != nil {
 		return x.Cursor
+	}
+	return 0
+}
+
+func (x *WatchRequest) GetStatements() bool {
+	if x != nil {
+		return x.Statements
+	}
+	return false
+}
+
+func (x *WatchRequest) GetMaxAgeS() uint32 {
+	if x != nil {
+		return x.MaxAgeS
 	}
 	return 0
 }
@@ -493,7 +512,7 @@ func (x *Ended) GetCursor() uint64 {
 // The state of one node. After a break, some may come twice.
 type Update struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The host. It is empty in an update that only moves the cursor on.
+	// The host. It is empty in an update that only moves the cursor on, or only has a statement.
 	Node string `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
 	// All of the node's answers. They replace those before.
 	Answers []*Answer `protobuf:"bytes,2,rep,name=answers,proto3" json:"answers,omitempty"`
@@ -504,7 +523,9 @@ type Update struct {
 	// True when nothing more is pending.
 	CaughtUp bool `protobuf:"varint,5,opt,name=caught_up,json=caughtUp,proto3" json:"caught_up,omitempty"`
 	// The signing keys, oldest first.
-	Keys          []*SigningKey `protobuf:"bytes,6,rep,name=keys,proto3" json:"keys,omitempty"`
+	Keys []*SigningKey `protobuf:"bytes,6,rep,name=keys,proto3" json:"keys,omitempty"`
+	// A newer Statement, signed, for the answers that it lists. Only in an update without answers.
+	Statement     *Envelope `protobuf:"bytes,200,opt,name=statement,proto3" json:"statement,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -577,6 +598,13 @@ func (x *Update) GetCaughtUp() bool {
 func (x *Update) GetKeys() []*SigningKey {
 	if x != nil {
 		return x.Keys
+	}
+	return nil
+}
+
+func (x *Update) GetStatement() *Envelope {
+	if x != nil {
+		return x.Statement
 	}
 	return nil
 }
@@ -697,22 +725,27 @@ const file_ctxcert_v1_certificate_service_proto_rawDesc = "" +
 	"\fPickResponse\x12,\n" +
 	"\aserving\x18\x01 \x03(\v2\x12.ctxcert.v1.AnswerR\aserving\x12,\n" +
 	"\afitting\x18\x02 \x03(\v2\x12.ctxcert.v1.AnswerR\afitting\x12*\n" +
-	"\x06others\x18\x03 \x03(\v2\x12.ctxcert.v1.AnswerR\x06others\":\n" +
+	"\x06others\x18\x03 \x03(\v2\x12.ctxcert.v1.AnswerR\x06others\"x\n" +
 	"\fWatchRequest\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x16\n" +
-	"\x06cursor\x18\x02 \x01(\x04R\x06cursor\"\x7f\n" +
+	"\x06cursor\x18\x02 \x01(\x04R\x06cursor\x12\x1f\n" +
+	"\n" +
+	"statements\x18\xc8\x01 \x01(\bR\n" +
+	"statements\x12\x1b\n" +
+	"\tmax_age_s\x18\xc9\x01 \x01(\rR\amaxAgeS\"\x7f\n" +
 	"\x05Ended\x12\x1a\n" +
 	"\bsequence\x18\x01 \x01(\rR\bsequence\x12*\n" +
 	"\x06status\x18\x02 \x01(\x0e2\x12.ctxcert.v1.StatusR\x06status\x12\x16\n" +
 	"\x06reason\x18\x03 \x01(\tR\x06reason\x12\x16\n" +
-	"\x06cursor\x18\x04 \x01(\x04R\x06cursor\"\xd4\x01\n" +
+	"\x06cursor\x18\x04 \x01(\x04R\x06cursor\"\x89\x02\n" +
 	"\x06Update\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12,\n" +
 	"\aanswers\x18\x02 \x03(\v2\x12.ctxcert.v1.AnswerR\aanswers\x12'\n" +
 	"\x05ended\x18\x03 \x03(\v2\x11.ctxcert.v1.EndedR\x05ended\x12\x16\n" +
 	"\x06cursor\x18\x04 \x01(\x04R\x06cursor\x12\x1b\n" +
 	"\tcaught_up\x18\x05 \x01(\bR\bcaughtUp\x12*\n" +
-	"\x04keys\x18\x06 \x03(\v2\x16.ctxcert.v1.SigningKeyR\x04keys\"\x11\n" +
+	"\x04keys\x18\x06 \x03(\v2\x16.ctxcert.v1.SigningKeyR\x04keys\x123\n" +
+	"\tstatement\x18\xc8\x01 \x01(\v2\x14.ctxcert.v1.EnvelopeR\tstatement\"\x11\n" +
 	"\x0fListKeysRequest\">\n" +
 	"\x10ListKeysResponse\x12*\n" +
 	"\x04keys\x18\x01 \x03(\v2\x16.ctxcert.v1.SigningKeyR\x04keys2\xb8\x02\n" +
@@ -751,6 +784,7 @@ var file_ctxcert_v1_certificate_service_proto_goTypes = []any{
 	(*Answer)(nil),           // 11: ctxcert.v1.Answer
 	(Status)(0),              // 12: ctxcert.v1.Status
 	(*SigningKey)(nil),       // 13: ctxcert.v1.SigningKey
+	(*Envelope)(nil),         // 14: ctxcert.v1.Envelope
 }
 var file_ctxcert_v1_certificate_service_proto_depIdxs = []int32{
 	10, // 0: ctxcert.v1.Query.facts:type_name -> ctxcert.v1.Query.FactsEntry
@@ -764,22 +798,23 @@ var file_ctxcert_v1_certificate_service_proto_depIdxs = []int32{
 	11, // 8: ctxcert.v1.Update.answers:type_name -> ctxcert.v1.Answer
 	6,  // 9: ctxcert.v1.Update.ended:type_name -> ctxcert.v1.Ended
 	13, // 10: ctxcert.v1.Update.keys:type_name -> ctxcert.v1.SigningKey
-	13, // 11: ctxcert.v1.ListKeysResponse.keys:type_name -> ctxcert.v1.SigningKey
-	0,  // 12: ctxcert.v1.CertificateService.Get:input_type -> ctxcert.v1.Query
-	1,  // 13: ctxcert.v1.CertificateService.List:input_type -> ctxcert.v1.ListRequest
-	3,  // 14: ctxcert.v1.CertificateService.Pick:input_type -> ctxcert.v1.PickRequest
-	5,  // 15: ctxcert.v1.CertificateService.Watch:input_type -> ctxcert.v1.WatchRequest
-	8,  // 16: ctxcert.v1.CertificateService.ListKeys:input_type -> ctxcert.v1.ListKeysRequest
-	11, // 17: ctxcert.v1.CertificateService.Get:output_type -> ctxcert.v1.Answer
-	2,  // 18: ctxcert.v1.CertificateService.List:output_type -> ctxcert.v1.ListResponse
-	4,  // 19: ctxcert.v1.CertificateService.Pick:output_type -> ctxcert.v1.PickResponse
-	7,  // 20: ctxcert.v1.CertificateService.Watch:output_type -> ctxcert.v1.Update
-	9,  // 21: ctxcert.v1.CertificateService.ListKeys:output_type -> ctxcert.v1.ListKeysResponse
-	17, // [17:22] is the sub-list for method output_type
-	12, // [12:17] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	14, // 11: ctxcert.v1.Update.statement:type_name -> ctxcert.v1.Envelope
+	13, // 12: ctxcert.v1.ListKeysResponse.keys:type_name -> ctxcert.v1.SigningKey
+	0,  // 13: ctxcert.v1.CertificateService.Get:input_type -> ctxcert.v1.Query
+	1,  // 14: ctxcert.v1.CertificateService.List:input_type -> ctxcert.v1.ListRequest
+	3,  // 15: ctxcert.v1.CertificateService.Pick:input_type -> ctxcert.v1.PickRequest
+	5,  // 16: ctxcert.v1.CertificateService.Watch:input_type -> ctxcert.v1.WatchRequest
+	8,  // 17: ctxcert.v1.CertificateService.ListKeys:input_type -> ctxcert.v1.ListKeysRequest
+	11, // 18: ctxcert.v1.CertificateService.Get:output_type -> ctxcert.v1.Answer
+	2,  // 19: ctxcert.v1.CertificateService.List:output_type -> ctxcert.v1.ListResponse
+	4,  // 20: ctxcert.v1.CertificateService.Pick:output_type -> ctxcert.v1.PickResponse
+	7,  // 21: ctxcert.v1.CertificateService.Watch:output_type -> ctxcert.v1.Update
+	9,  // 22: ctxcert.v1.CertificateService.ListKeys:output_type -> ctxcert.v1.ListKeysResponse
+	18, // [18:23] is the sub-list for method output_type
+	13, // [13:18] is the sub-list for method input_type
+	13, // [13:13] is the sub-list for extension type_name
+	13, // [13:13] is the sub-list for extension extendee
+	0,  // [0:13] is the sub-list for field type_name
 }
 
 func init() { file_ctxcert_v1_certificate_service_proto_init() }

@@ -25,6 +25,7 @@ func main() {
 	flag.StringVar(&config.Node, "node", "", "the host")
 	flag.StringVar(&config.Keys, "keys", "", "the signing keys to trust")
 	flag.StringVar(&config.Memory, "memory", "", "a file for the sequence numbers seen")
+	flag.DurationVar(&config.MaxAge, "max-age", 0, "the oldest statement to accept, such as 120s")
 	flag.Parse()
 
 	client, err := ctxcert.New(config)
@@ -38,4 +39,7 @@ func main() {
 	}
 	fmt.Printf("first output in %d ms warm, %d ms cold\n", advice.Warm.FirstOutput.Milliseconds(), advice.Cold.FirstOutput.Milliseconds())
 	fmt.Printf("%d tokens are left for the prompt\n", advice.Tokens-int(advice.Scope.OutputTokens))
+	if advice.Age != nil {
+		fmt.Printf("stated to be current %.0f s ago\n", advice.Age.Seconds())
+	}
 }

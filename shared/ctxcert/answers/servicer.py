@@ -10,7 +10,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from ctxcert.answers import paging, states
+from ctxcert.answers import aged_watch, paging, states
 from ctxcert.answers.choose import choose, rank
 from ctxcert.answers.purpose import with_enough_users
 from ctxcert.answers.query import matching, wanted_facts
@@ -44,8 +44,11 @@ class AnswerSource(Protocol):
     async def keys(self) -> Sequence[SigningKey]:
         """Return the public keys that records are signed with."""
 
-    def updates(self, node: str, cursor: int, context: Context) -> AsyncIterator[pb.Update]:
-        """Yield the answers now and after each change, with the records that have ended since `cursor`."""
+    def updates(self, node: str, cursor: int, context: Context, *, statements: bool) -> AsyncIterator[pb.Update]:
+        """Yield the answers now and after each change, with the records that have ended since `cursor`.
+
+        With `statements`, also yield each new statement.
+        """
 
 
 class _CachedChoice(NamedTuple):
@@ -125,7 +128,13 @@ class CertificateService(CertificateServiceServicer):
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> AsyncIterator[pb.Update]:
         node = await self._source.scope(request.node, context)
-        async for update in self._source.updates(node, request.cursor, context):
+        statements = request.statements or request.max_age_s > 0
+        if statements and not node:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "name the node; a statement is about one node")
+        updates = self._source.updates(node, request.cursor, context, statements=statements)
+        if request.max_age_s:
+            updates = aged_watch.held_to_age(updates, node, await self._source.answers(node), request.max_age_s)
+        async for update in updates:
             now = datetime.now(UTC)
             for answer in update.answers:
                 answer.CopyFrom(states.as_of(answer, now))

@@ -61,6 +61,8 @@ def voided(answer: Answer, state: State.ValueType, reason: str) -> Answer:
     void.reason = reason
     for name in _FIGURES:
         void.ClearField(name)  # type: ignore[arg-type]
+    void.ClearField("statement")
+    void.ClearField("stated_at")
     return void
 
 

@@ -6,6 +6,9 @@ clients/go/advice.go makes the same decisions in the same order.
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from google.protobuf.message import DecodeError
+
+from ctxcert.answers.freshness import age_of, why_outdated
 from ctxcert.answers.purpose import users_asked
 from ctxcert.answers.query import means_profile, unmet, wanted_facts
 from ctxcert.answers.states import expiry_sentence, is_in_force
@@ -16,7 +19,7 @@ from ctxcert.reader.replay import Floors
 from ctxcert.scope import scope_of, summary_of, users_in_words
 from ctxcert.trust import signing
 from ctxcert.trust.signing import Keys, Untrusted
-from ctxcert.v1.answer_pb2 import STATE_CERTIFIED, Answer, State
+from ctxcert.v1.answer_pb2 import STATE_CERTIFIED, Answer, State, Statement
 from ctxcert.v1.certificate_service_pb2 import Query
 from ctxcert.v1.record_pb2 import Latency, Record, Scope, TierResult
 
@@ -47,18 +50,24 @@ class Advice:
     record: Record | None = field(default=None, repr=False)  # verified; only when certified
     answer: Answer | None = field(default=None, repr=False)  # as the server sent it, and not verified
     scope: Scope | None = field(default=None, repr=False)  # the conditions under which `tokens` holds; verified
+    # Seconds since the aggregator stated that the record is current; verified. None if that is not known.
+    age_s: float | None = field(default=None, compare=False)
 
 
-def advise(answer: Answer, query: Query, keys: Keys, floors: Floors, now: datetime) -> Advice:
+def advise(
+    answer: Answer, query: Query, keys: Keys, floors: Floors, now: datetime, max_age_s: float | None = None
+) -> Advice:
     """Verify an answer and return what may be concluded from it. This also raises `floors` by what it shows."""
     is_certified = answer.state == STATE_CERTIFIED
     if not is_certified and not answer.HasField("envelope"):
         return _no_tokens(answer, _state_name(answer), answer.reason)
+    keys = signing.with_endorsed(keys, answer.endorsements)
     try:
-        record = signing.open_record(answer.envelope, signing.with_endorsed(keys, answer.endorsements))
+        record = signing.open_record(answer.envelope, keys)
         if is_in_force(answer):
             _check_users(record, query)
         tier = _checked_tier(record, answer, query, floors) if is_certified else None
+        statement = _checked_statement(record, answer, keys) if is_certified else Statement()
     except Untrusted as error:
         return _no_tokens(answer, "untrusted", f"The record is refused: {error}.")
     replay.raise_floors(floors, record, answer, query)
@@ -68,6 +77,9 @@ def advise(answer: Answer, query: Query, keys: Keys, floors: Floors, now: dateti
     expires_at = record.expires_at.ToDatetime(UTC)
     if expires_at <= now:
         return _no_tokens(answer, "expired", expiry_sentence(record.sequence, expires_at))
+    age_s = age_of(statement, now)
+    if max_age_s is not None and (reason := why_outdated(record.sequence, statement, max_age_s, now)):
+        return Advice(tokens=0, state="outdated", reason=reason, model=answer.model, answer=answer, age_s=age_s)
     return Advice(
         tokens=record.certified_context,
         state="certified",
@@ -78,6 +90,7 @@ def advise(answer: Answer, query: Query, keys: Keys, floors: Floors, now: dateti
         record=record,
         answer=answer,
         scope=scope_of(record),
+        age_s=age_s,
     )
 
 
@@ -113,6 +126,23 @@ def _checked_tier(record: Record, answer: Answer, query: Query, floors: Floors) 
     if replay.is_replay(record, query, floors):
         raise Untrusted(f"certificate {record.sequence} is a replay; this client has seen it end, or seen a newer one")
     return tier
+
+
+def _checked_statement(record: Record, answer: Answer, keys: Keys) -> Statement:
+    """Return the statement that lists the record, or an empty one if the answer has none. Else raise Untrusted."""
+    if not answer.HasField("statement"):
+        return Statement()
+    try:
+        statement = Statement.FromString(signing.open_envelope(answer.statement, signing.STATEMENT_TYPE, keys))
+    except Untrusted as error:
+        raise Untrusted(f"the statement beside it is not sound: {error}") from None
+    except DecodeError:
+        raise Untrusted("the statement beside it cannot be read") from None
+    if statement.node != record.node:
+        raise Untrusted("the statement beside it is about another node")
+    if record.sequence not in statement.sequences:
+        raise Untrusted("the statement beside it does not list it as current")
+    return statement
 
 
 def _certified_tier(record: Record) -> TierResult | None:

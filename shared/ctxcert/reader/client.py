@@ -47,6 +47,7 @@ class Client:
     node: the host that answers must be about. The aggregator needs it.
     keys: a file from `ctxcert certs keys`. The aggregator needs it; for an agent, the default is beside its socket.
     memory: a file for the sequence numbers seen. Without one, they are forgotten with this object.
+    max_age_s: give no tokens unless the aggregator has stated this recently that the record is current.
     """
 
     def __init__(
@@ -59,7 +60,10 @@ class Client:
         keys: PathLike | None = None,
         memory: PathLike | None = None,
         timeout_s: float = 2,
+        max_age_s: float | None = None,
     ) -> None:
+        if max_age_s is not None and not max_age_s > 0:
+            raise ValueError(f"max_age_s must be above 0, or None for no limit, not {max_age_s}")
         if identity and (socket or not (node and keys)):
             raise ValueError("with an identity, give node and keys, and no socket")
         if isinstance(addresses, str) or (addresses and not identity):
@@ -69,6 +73,7 @@ class Client:
         self._addresses = [normal_address(address) for address in addresses]
         self._node = node
         self._timeout_s = timeout_s
+        self._max_age_s = max_age_s
         self._keys = Path(keys) if keys else self._socket.with_name(state.KEYS_FILE)
         self._memory = FloorMemory(Path(memory) if memory else None)
 
@@ -94,7 +99,7 @@ class Client:
             answer = self._call("Get", query)
             keys = signing.load_keys(self._keys)
             with self._memory.editing(deadline) as floors:
-                return advise(answer, query, keys, floors, datetime.now(UTC))
+                return advise(answer, query, keys, floors, datetime.now(UTC), self._max_age_s)
         except _READ_ERRORS as error:
             return Advice(tokens=0, state="unavailable", reason=f"No certificate could be read: {error}")
 
@@ -115,7 +120,7 @@ class Client:
             picked = self._call("Pick", request)
             keys = signing.load_keys(self._keys)
             with self._memory.editing(deadline) as floors:
-                return choice_of(picked, request, keys, floors)
+                return choice_of(picked, request, keys, floors, self._max_age_s)
         except _READ_ERRORS as error:
             return Choice(problem=f"No certificates could be read: {error}")
 
@@ -143,23 +148,27 @@ class Client:
         return dialling.call(addresses, identity.credentials, rpc, self._timeout_s)
 
 
-def choice_of(picked: PickResponse, request: PickRequest, keys: signing.Keys, floors: Floors) -> Choice:
+def choice_of(
+    picked: PickResponse, request: PickRequest, keys: signing.Keys, floors: Floors, max_age_s: float | None = None
+) -> Choice:
     """Verify a server's ranking. A model stays among those that serve only if its signed record says so."""
     needed = max(1, request.min_context)
     serving = []
     others = []
     for answer in picked.serving:
-        advice = _advise_on_picked(answer, request, keys, floors)
+        advice = _advise_on_picked(answer, request, keys, floors, max_age_s)
         if advice.tokens >= needed:
             serving.append(advice)
         else:
             others.append(advice)
-    others += [_advise_on_picked(answer, request, keys, floors) for answer in picked.others]
-    fitting = [_advise_on_picked(answer, request, keys, floors) for answer in picked.fitting]
+    others += [_advise_on_picked(answer, request, keys, floors, max_age_s) for answer in picked.others]
+    fitting = [_advise_on_picked(answer, request, keys, floors, max_age_s) for answer in picked.fitting]
     return Choice(serving=serving, fitting=fitting, others=others)
 
 
-def _advise_on_picked(answer: Answer, request: PickRequest, keys: signing.Keys, floors: Floors) -> Advice:
+def _advise_on_picked(
+    answer: Answer, request: PickRequest, keys: signing.Keys, floors: Floors, max_age_s: float | None
+) -> Advice:
     """Verify one answer of a ranking, as if the reader had asked for its model and node by name."""
     query = Query()
     query.CopyFrom(request.query)
@@ -168,6 +177,6 @@ def _advise_on_picked(answer: Answer, request: PickRequest, keys: signing.Keys, 
     query.node = query.node or answer.node
     # The floors of questions are left out: two cells of one model may both serve, and neither is a replay of the other.
     raised = cell_floors(floors)
-    advice = advise(answer, query, keys, raised, datetime.now(UTC))
+    advice = advise(answer, query, keys, raised, datetime.now(UTC), max_age_s)
     floors.update(cell_floors(raised))
     return advice

@@ -17,6 +17,7 @@ from ctxcert.v1.record_pb2 import Record
 
 RECORD_TYPE = "application/vnd.ctxcert.record.v1+protobuf"
 DOSSIER_TYPE = "application/vnd.ctxcert.dossier.v1+protobuf"
+STATEMENT_TYPE = "application/vnd.ctxcert.statement.v1+protobuf"
 KEY_TYPE = "application/vnd.ctxcert.signing-key.v1+ed25519"
 _PEM_BLOCK = r"-----BEGIN PUBLIC KEY-----.*?-----END PUBLIC KEY-----"
 

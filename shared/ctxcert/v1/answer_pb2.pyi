@@ -56,6 +56,8 @@ class _StateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_State.ValueType
     """Only from a client library: no server answered in time."""
     STATE_UNTRUSTED: _State.ValueType  # 11
     """Only from a client library: the signature, the subject or the sequence number was wrong."""
+    STATE_OUTDATED: _State.ValueType  # 200
+    """Only for a reader that set a maximum age: no statement that young says that the record is current."""
 
 class State(_State, metaclass=_StateEnumTypeWrapper):
     """What a reader may conclude. Only STATE_CERTIFIED lets it advertise a context, so treat an unknown value as none."""
@@ -84,12 +86,14 @@ STATE_UNAVAILABLE: State.ValueType  # 10
 """Only from a client library: no server answered in time."""
 STATE_UNTRUSTED: State.ValueType  # 11
 """Only from a client library: the signature, the subject or the sequence number was wrong."""
+STATE_OUTDATED: State.ValueType  # 200
+"""Only for a reader that set a maximum age: no statement that young says that the record is current."""
 Global___State: _TypeAlias = State  # noqa: Y015
 
 @_typing.final
 class Answer(_message.Message):
     """What is known now of one model, on one node and backend, under one profile. Contexts are in tokens.
-    Only the envelope is signed. The other fields are there to be read without a verifier.
+    Only the envelope and the statement are signed. The other fields are there to be read without a verifier.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -146,6 +150,8 @@ class Answer(_message.Message):
     EXPIRES_AT_FIELD_NUMBER: _builtins.int
     ENVELOPE_FIELD_NUMBER: _builtins.int
     ENDORSEMENTS_FIELD_NUMBER: _builtins.int
+    STATEMENT_FIELD_NUMBER: _builtins.int
+    STATED_AT_FIELD_NUMBER: _builtins.int
     state: Global___State.ValueType
     """What may be concluded."""
     reason: _builtins.str
@@ -226,6 +232,14 @@ class Answer(_message.Message):
     def endorsements(self) -> _containers.RepeatedCompositeFieldContainer[_envelope_pb2.Envelope]:
         """The signing keys, each signed by the one before it, oldest first. They lead from a trusted key to a newer one."""
 
+    @_builtins.property
+    def statement(self) -> _envelope_pb2.Envelope:
+        """A Statement that lists the record, signed. Absent unless the record is valid, and from a server of release 0.2.0."""
+
+    @_builtins.property
+    def stated_at(self) -> _timestamp_pb2.Timestamp:
+        """The date of that statement."""
+
     def __init__(
         self,
         *,
@@ -260,11 +274,47 @@ class Answer(_message.Message):
         expires_at: _timestamp_pb2.Timestamp | None = ...,
         envelope: _envelope_pb2.Envelope | None = ...,
         endorsements: _abc.Iterable[_envelope_pb2.Envelope] | None = ...,
+        statement: _envelope_pb2.Envelope | None = ...,
+        stated_at: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cold", b"cold", "envelope", b"envelope", "expires_at", b"expires_at", "issued_at", b"issued_at", "provenance", b"provenance", "scope", b"scope", "warm", b"warm"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cold", b"cold", "envelope", b"envelope", "expires_at", b"expires_at", "issued_at", b"issued_at", "provenance", b"provenance", "scope", b"scope", "stated_at", b"stated_at", "statement", b"statement", "warm", b"warm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cell_id", b"cell_id", "certified_context", b"certified_context", "chain_digest", b"chain_digest", "cold", b"cold", "cold_context", b"cold_context", "concurrency", b"concurrency", "current", b"current", "endorsements", b"endorsements", "envelope", b"envelope", "expires_at", b"expires_at", "facts", b"facts", "fits_context", b"fits_context", "fits_is_limit", b"fits_is_limit", "issued_at", b"issued_at", "latency_tier", b"latency_tier", "level", b"level", "model", b"model", "node", b"node", "output_tokens", b"output_tokens", "profile_users", b"profile_users", "profile_workload", b"profile_workload", "provenance", b"provenance", "provisional_context", b"provisional_context", "reason", b"reason", "result_class", b"result_class", "scope", b"scope", "sequence", b"sequence", "state", b"state", "status", b"status", "warm", b"warm", "warm_context", b"warm_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cell_id", b"cell_id", "certified_context", b"certified_context", "chain_digest", b"chain_digest", "cold", b"cold", "cold_context", b"cold_context", "concurrency", b"concurrency", "current", b"current", "endorsements", b"endorsements", "envelope", b"envelope", "expires_at", b"expires_at", "facts", b"facts", "fits_context", b"fits_context", "fits_is_limit", b"fits_is_limit", "issued_at", b"issued_at", "latency_tier", b"latency_tier", "level", b"level", "model", b"model", "node", b"node", "output_tokens", b"output_tokens", "profile_users", b"profile_users", "profile_workload", b"profile_workload", "provenance", b"provenance", "provisional_context", b"provisional_context", "reason", b"reason", "result_class", b"result_class", "scope", b"scope", "sequence", b"sequence", "state", b"state", "stated_at", b"stated_at", "statement", b"statement", "status", b"status", "warm", b"warm", "warm_context", b"warm_context"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Answer: _TypeAlias = Answer  # noqa: Y015
+
+@_typing.final
+class Statement(_message.Message):
+    """Which of one node's records were current at a moment. The aggregator signs a new one every few seconds."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    STATED_AT_FIELD_NUMBER: _builtins.int
+    SEQUENCES_FIELD_NUMBER: _builtins.int
+    node: _builtins.str
+    """The host."""
+    @_builtins.property
+    def stated_at(self) -> _timestamp_pb2.Timestamp:
+        """None of the listed records had been revoked, replaced or made stale by then."""
+
+    @_builtins.property
+    def sequences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Their sequence numbers. Each record still ends at its own expiry."""
+
+    def __init__(
+        self,
+        *,
+        node: _builtins.str = ...,
+        stated_at: _timestamp_pb2.Timestamp | None = ...,
+        sequences: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["stated_at", b"stated_at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node", "sequences", b"sequences", "stated_at", b"stated_at"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Statement: _TypeAlias = Statement  # noqa: Y015

@@ -27,7 +27,7 @@ from ctxcert.v1 import certificate_pb2 as ctxcert_dot_v1_dot_certificate__pb2
 from ctxcert.v1 import envelope_pb2 as ctxcert_dot_v1_dot_envelope__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$ctxcert/v1/certificate_service.proto\x12\nctxcert.v1\x1a\x17\x63txcert/v1/answer.proto\x1a\x1c\x63txcert/v1/certificate.proto\x1a\x19\x63txcert/v1/envelope.proto\"\xcc\x01\n\x05Query\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x14\n\x0cmodel_digest\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x14\n\x0clatency_tier\x18\x04 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x05 \x01(\t\x12+\n\x05\x66\x61\x63ts\x18\x06 \x03(\x0b\x32\x1c.ctxcert.v1.Query.FactsEntry\x12\x0e\n\x05users\x18\xa0\x01 \x01(\r\x1a,\n\nFactsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"V\n\x0bListRequest\x12 \n\x05query\x18\x01 \x01(\x0b\x32\x11.ctxcert.v1.Query\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"L\n\x0cListResponse\x12#\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x12.ctxcert.v1.Answer\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"D\n\x0bPickRequest\x12 \n\x05query\x18\x01 \x01(\x0b\x32\x11.ctxcert.v1.Query\x12\x13\n\x0bmin_context\x18\x02 \x01(\r\"|\n\x0cPickResponse\x12#\n\x07serving\x18\x01 \x03(\x0b\x32\x12.ctxcert.v1.Answer\x12#\n\x07\x66itting\x18\x02 \x03(\x0b\x32\x12.ctxcert.v1.Answer\x12\"\n\x06others\x18\x03 \x03(\x0b\x32\x12.ctxcert.v1.Answer\",\n\x0cWatchRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\x04\"]\n\x05\x45nded\x12\x10\n\x08sequence\x18\x01 \x01(\r\x12\"\n\x06status\x18\x02 \x01(\x0e\x32\x12.ctxcert.v1.Status\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x04 \x01(\x04\"\xa6\x01\n\x06Update\x12\x0c\n\x04node\x18\x01 \x01(\t\x12#\n\x07\x61nswers\x18\x02 \x03(\x0b\x32\x12.ctxcert.v1.Answer\x12 \n\x05\x65nded\x18\x03 \x03(\x0b\x32\x11.ctxcert.v1.Ended\x12\x0e\n\x06\x63ursor\x18\x04 \x01(\x04\x12\x11\n\tcaught_up\x18\x05 \x01(\x08\x12$\n\x04keys\x18\x06 \x03(\x0b\x32\x16.ctxcert.v1.SigningKey\"\x11\n\x0fListKeysRequest\"8\n\x10ListKeysResponse\x12$\n\x04keys\x18\x01 \x03(\x0b\x32\x16.ctxcert.v1.SigningKey2\xb8\x02\n\x12\x43\x65rtificateService\x12,\n\x03Get\x12\x11.ctxcert.v1.Query\x1a\x12.ctxcert.v1.Answer\x12\x39\n\x04List\x12\x17.ctxcert.v1.ListRequest\x1a\x18.ctxcert.v1.ListResponse\x12\x39\n\x04Pick\x12\x17.ctxcert.v1.PickRequest\x1a\x18.ctxcert.v1.PickResponse\x12\x37\n\x05Watch\x12\x18.ctxcert.v1.WatchRequest\x1a\x12.ctxcert.v1.Update0\x01\x12\x45\n\x08ListKeys\x12\x1b.ctxcert.v1.ListKeysRequest\x1a\x1c.ctxcert.v1.ListKeysResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$ctxcert/v1/certificate_service.proto\x12\nctxcert.v1\x1a\x17\x63txcert/v1/answer.proto\x1a\x1c\x63txcert/v1/certificate.proto\x1a\x19\x63txcert/v1/envelope.proto\"\xcc\x01\n\x05Query\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x14\n\x0cmodel_digest\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x14\n\x0clatency_tier\x18\x04 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x05 \x01(\t\x12+\n\x05\x66\x61\x63ts\x18\x06 \x03(\x0b\x32\x1c.ctxcert.v1.Query.FactsEntry\x12\x0e\n\x05users\x18\xa0\x01 \x01(\r\x1a,\n\nFactsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"V\n\x0bListRequest\x12 \n\x05query\x18\x01 \x01(\x0b\x32\x11.ctxcert.v1.Query\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"L\n\x0cListResponse\x12#\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x12.ctxcert.v1.Answer\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"D\n\x0bPickRequest\x12 \n\x05query\x18\x01 \x01(\x0b\x32\x11.ctxcert.v1.Query\x12\x13\n\x0bmin_context\x18\x02 \x01(\r\"|\n\x0cPickResponse\x12#\n\x07serving\x18\x01 \x03(\x0b\x32\x12.ctxcert.v1.Answer\x12#\n\x07\x66itting\x18\x02 \x03(\x0b\x32\x12.ctxcert.v1.Answer\x12\"\n\x06others\x18\x03 \x03(\x0b\x32\x12.ctxcert.v1.Answer\"U\n\x0cWatchRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\x04\x12\x13\n\nstatements\x18\xc8\x01 \x01(\x08\x12\x12\n\tmax_age_s\x18\xc9\x01 \x01(\r\"]\n\x05\x45nded\x12\x10\n\x08sequence\x18\x01 \x01(\r\x12\"\n\x06status\x18\x02 \x01(\x0e\x32\x12.ctxcert.v1.Status\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x04 \x01(\x04\"\xd0\x01\n\x06Update\x12\x0c\n\x04node\x18\x01 \x01(\t\x12#\n\x07\x61nswers\x18\x02 \x03(\x0b\x32\x12.ctxcert.v1.Answer\x12 \n\x05\x65nded\x18\x03 \x03(\x0b\x32\x11.ctxcert.v1.Ended\x12\x0e\n\x06\x63ursor\x18\x04 \x01(\x04\x12\x11\n\tcaught_up\x18\x05 \x01(\x08\x12$\n\x04keys\x18\x06 \x03(\x0b\x32\x16.ctxcert.v1.SigningKey\x12(\n\tstatement\x18\xc8\x01 \x01(\x0b\x32\x14.ctxcert.v1.Envelope\"\x11\n\x0fListKeysRequest\"8\n\x10ListKeysResponse\x12$\n\x04keys\x18\x01 \x03(\x0b\x32\x16.ctxcert.v1.SigningKey2\xb8\x02\n\x12\x43\x65rtificateService\x12,\n\x03Get\x12\x11.ctxcert.v1.Query\x1a\x12.ctxcert.v1.Answer\x12\x39\n\x04List\x12\x17.ctxcert.v1.ListRequest\x1a\x18.ctxcert.v1.ListResponse\x12\x39\n\x04Pick\x12\x17.ctxcert.v1.PickRequest\x1a\x18.ctxcert.v1.PickResponse\x12\x37\n\x05Watch\x12\x18.ctxcert.v1.WatchRequest\x1a\x12.ctxcert.v1.Update0\x01\x12\x45\n\x08ListKeys\x12\x1b.ctxcert.v1.ListKeysRequest\x1a\x1c.ctxcert.v1.ListKeysResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -49,15 +49,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PICKRESPONSE']._serialized_start=577
   _globals['_PICKRESPONSE']._serialized_end=701
   _globals['_WATCHREQUEST']._serialized_start=703
-  _globals['_WATCHREQUEST']._serialized_end=747
-  _globals['_ENDED']._serialized_start=749
-  _globals['_ENDED']._serialized_end=842
-  _globals['_UPDATE']._serialized_start=845
-  _globals['_UPDATE']._serialized_end=1011
-  _globals['_LISTKEYSREQUEST']._serialized_start=1013
-  _globals['_LISTKEYSREQUEST']._serialized_end=1030
-  _globals['_LISTKEYSRESPONSE']._serialized_start=1032
-  _globals['_LISTKEYSRESPONSE']._serialized_end=1088
-  _globals['_CERTIFICATESERVICE']._serialized_start=1091
-  _globals['_CERTIFICATESERVICE']._serialized_end=1403
+  _globals['_WATCHREQUEST']._serialized_end=788
+  _globals['_ENDED']._serialized_start=790
+  _globals['_ENDED']._serialized_end=883
+  _globals['_UPDATE']._serialized_start=886
+  _globals['_UPDATE']._serialized_end=1094
+  _globals['_LISTKEYSREQUEST']._serialized_start=1096
+  _globals['_LISTKEYSREQUEST']._serialized_end=1113
+  _globals['_LISTKEYSRESPONSE']._serialized_start=1115
+  _globals['_LISTKEYSRESPONSE']._serialized_end=1171
+  _globals['_CERTIFICATESERVICE']._serialized_start=1174
+  _globals['_CERTIFICATESERVICE']._serialized_end=1486
 # @@protoc_insertion_point(module_scope)

@@ -225,19 +225,29 @@ class WatchRequest(_message.Message):
 
     NODE_FIELD_NUMBER: _builtins.int
     CURSOR_FIELD_NUMBER: _builtins.int
+    STATEMENTS_FIELD_NUMBER: _builtins.int
+    MAX_AGE_S_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """The host. An agent assumes its own; on the aggregator, empty means every node."""
     cursor: _builtins.int
     """From the last update that was taken in. 0 starts with the present state of every node."""
+    statements: _builtins.bool
+    """Also send an update whenever the node's statement is renewed, about every 30 s. The aggregator needs the node."""
+    max_age_s: _builtins.int
+    """Unless 0, send all of the node's answers with each new statement, and send them as STATE_OUTDATED once the last is
+    older than this. The aggregator needs the node. An older server ignores this field, and sends no `stated_at`.
+    """
     def __init__(
         self,
         *,
         node: _builtins.str = ...,
         cursor: _builtins.int = ...,
+        statements: _builtins.bool = ...,
+        max_age_s: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "node", b"node"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "max_age_s", b"max_age_s", "node", b"node", "statements", b"statements"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -289,8 +299,9 @@ class Update(_message.Message):
     CURSOR_FIELD_NUMBER: _builtins.int
     CAUGHT_UP_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
+    STATEMENT_FIELD_NUMBER: _builtins.int
     node: _builtins.str
-    """The host. It is empty in an update that only moves the cursor on."""
+    """The host. It is empty in an update that only moves the cursor on, or only has a statement."""
     cursor: _builtins.int
     """Where to resume once this update is taken in."""
     caught_up: _builtins.bool
@@ -307,6 +318,10 @@ class Update(_message.Message):
     def keys(self) -> _containers.RepeatedCompositeFieldContainer[_envelope_pb2.SigningKey]:
         """The signing keys, oldest first."""
 
+    @_builtins.property
+    def statement(self) -> _envelope_pb2.Envelope:
+        """A newer Statement, signed, for the answers that it lists. Only in an update without answers."""
+
     def __init__(
         self,
         *,
@@ -316,10 +331,11 @@ class Update(_message.Message):
         cursor: _builtins.int = ...,
         caught_up: _builtins.bool = ...,
         keys: _abc.Iterable[_envelope_pb2.SigningKey] | None = ...,
+        statement: _envelope_pb2.Envelope | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["statement", b"statement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "caught_up", b"caught_up", "cursor", b"cursor", "ended", b"ended", "keys", b"keys", "node", b"node"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "caught_up", b"caught_up", "cursor", b"cursor", "ended", b"ended", "keys", b"keys", "node", b"node", "statement", b"statement"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -225,7 +225,7 @@ async def test_a_watch_resumes_anywhere_without_missing_a_revocation_that_has_be
 async def test_expiry_reaches_a_watcher_and_a_reader(served, monkeypatch):
     monkeypatch.setattr(judge, "LIFETIME", timedelta(seconds=1.5))
     monkeypatch.setattr("ctxcert_aggregator.store.records.LIFETIME", timedelta(0))  # so that it is not renewed early
-    monkeypatch.setattr("ctxcert_aggregator.rpc.certificates._LONGEST_SLEEP_S", 0.1)
+    monkeypatch.setattr("ctxcert_aggregator.scheduler.clock._SETTLE_EVERY_S", 0.1)
     _, agent, reader = await served(measured=False)
     measuring = asyncio.create_task(agent.finish())
     stream = reader.stub.Watch(WatchRequest(node="a"))

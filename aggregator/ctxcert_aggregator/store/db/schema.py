@@ -229,6 +229,10 @@ MIGRATIONS = {
         "CREATE INDEX records_by_profile ON records (node, cell_id, profile_name, sequence)",
         "DROP INDEX latest_records_by_cell",
     ),
+    "note_clock_jumps": (
+        # Set while our clock has jumped ahead of the node's: how far ahead it was before. See store/clocks.py.
+        "ALTER TABLE nodes ADD COLUMN lead_before_jump_ms BIGINT",
+    ),
 }
 
 # Each table's primary key. A table comes after those that it refers to.
