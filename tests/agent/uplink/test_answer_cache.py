@@ -8,6 +8,7 @@ from unittest import mock
 import grpc
 import pytest
 
+from ctxcert.answers.freshness import with_statement
 from ctxcert.errors import ConfigError
 from ctxcert.v1 import answer_pb2 as pb
 from ctxcert.v1.agent_service_pb2 import BackendReport, CellReport
@@ -16,7 +17,7 @@ from ctxcert.v1.certificate_service_pb2 import Ended, PickRequest, Query, Update
 from ctxcert.v1.certificate_service_pb2_grpc import CertificateServiceStub
 from ctxcert.v1.sample_pb2 import ERROR_KIND_SETUP, ERROR_KIND_UNREACHABLE, Error
 from ctxcert_agent.uplink import answer_cache, answer_socket, cache_files
-from tests.support.signed_records import answer, public, record
+from tests.support.signed_records import answer, public, record, statement
 
 GET = Query(model_digest="00")
 AWAY = [BackendReport(name="url", problems=[Error(kind=ERROR_KIND_UNREACHABLE)])]
@@ -174,3 +175,44 @@ async def test_any_user_may_ask_and_no_second_agent_takes_the_socket(running, fo
             async with answer_socket.serving(running[0], folder / name, configured=True):
                 pass
     assert ((await running[1].Get(GET)).sequence, (folder / "notes").read_text()) == (1, "mine")
+
+
+def stated(age_s):
+    [made] = with_statement([answer(record())], statement(1, age_s=age_s))
+    return made
+
+
+async def test_the_newest_statement_is_relayed_and_outlasts_a_restart(running, start):
+    cache, stub = running
+    cache.receive(telling(stated(100)))
+    newer = statement(1)
+
+    cache.receive(Update(statement=newer))
+    cache.receive(Update(statement=statement(1, age_s=-3600)))  # would pass for fresh in an hour
+
+    assert (await stub.Get(GET)).statement == newer
+    cache, stub = await start()
+    cache.update_cells(AWAY)
+    assert (await stub.Get(GET)).statement == newer
+    cache.receive(telling(stated(-3600)))
+    got = await stub.Get(GET)
+    assert (got.certified_context, got.HasField("statement")) == (8192, False)
+
+
+async def test_a_watch_with_a_maximum_age_says_so_when_the_aggregator_falls_silent(running):
+    cache, stub = running
+    cache.receive(telling(stated(0)))
+    stream = stub.Watch(WatchRequest(max_age_s=3600))
+    usual = stub.Watch(WatchRequest())
+    await usual.read()
+    assert (await stream.read()).answers[0].state == pb.STATE_CERTIFIED
+
+    cache.receive(Update(statement=statement(1, age_s=3599.5)))
+    while (got := (await stream.read()).answers[0]).state == pb.STATE_CERTIFIED:
+        pass
+    assert (got.state, got.certified_context) == (pb.STATE_OUTDATED, 0)
+
+    cache.receive(Update(statement=statement(1)))
+    assert (await stream.read()).answers[0].certified_context == 8192
+    cache.void_all("a reason", removed=True)
+    assert (await usual.read()).answers[0].state == pb.STATE_REVOKED  # and it was sent no statements before
