@@ -288,7 +288,7 @@ async def world(aggregator, go_reader, monkeypatch):
         yield begin
 
 
-@pytest.mark.parametrize(("new_database", "seed"), [("sqlite", 1), ("postgres", 2)], indirect=["new_database"])
+@pytest.mark.parametrize(("new_database", "seed"), [("sqlite", 2), ("postgres", 3)], indirect=["new_database"])
 async def test_no_reader_takes_a_withdrawn_record_beyond_its_age(world, seed):
     made = await world(seed)
 

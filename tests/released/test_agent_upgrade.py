@@ -142,6 +142,8 @@ def test_a_released_agent_is_provisional_until_it_is_upgraded_and_released_reade
     assert (from_aggregator["tokens"], from_aggregator["sequence"]) == (1024, certificate.sequence)
     assert from_aggregator["picked"] == ["scripted"]
     wait_until(lambda: ask_client({}, socket=agent.state / "agent.sock")["tokens"] == 1024)  # today's client
+    assert ask_client({}, socket=agent.state / "agent.sock", max_age_s=600)["tokens"] == 1024
+    assert ask_client(release.env, socket=agent.state / "agent.sock")["tokens"] == 1024
 
 
 def test_todays_agent_is_certified_by_a_released_aggregator(release, fleet, scripted, stand_in):
@@ -152,6 +154,7 @@ def test_todays_agent_is_certified_by_a_released_aggregator(release, fleet, scri
     assert wait_for_certified(fleet).certified_context == 1024
     assert release.has_run("aggregator/ctxcert_aggregator/server")
     wait_until(lambda: ask_client(release.env, socket=agent.state / "agent.sock")["tokens"] == 1024)
+    assert ask_client({}, socket=agent.state / "agent.sock", max_age_s=600)["state"] == "outdated"
     pick = ("pick", "--state-dir", fleet.aggregator.state)
     assert ctxcert(*pick).status == 0
     for_two = ctxcert(*pick, "--node", "new", "--users", 2)

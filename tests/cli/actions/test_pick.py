@@ -50,3 +50,11 @@ def test_the_list_states_each_models_scope_and_what_fits_as_a_lower_bound(run, t
         expected = [f"one on llama-server. {scope} off.", f"other on llama-server. {scope} on."]
     assert [line for line in text.splitlines() if scope in line] == expected
     assert "at least 4k" in text
+
+
+def test_the_records_of_certify_have_no_age_to_limit(run, tmp_path):
+    write_released_store(tmp_path / "ctxcert.db")
+
+    status, text = run("pick", "--max-age", "5m", "--state-dir", tmp_path)
+
+    assert (status, "nothing watches" in text) == (2, True)
