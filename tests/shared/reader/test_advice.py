@@ -118,7 +118,7 @@ def test_every_other_state_gives_0_and_the_reason(told):
     for state in [*set(pb.State.values()) - {pb.STATE_CERTIFIED}, 99]:
         given = answer(record())
         given.state, given.reason = state, "Because."
-        assert told(given)[:3] == (0, label(pb.State, state % 99), "Because.")
+        assert told(given)[:3] == (0, label(pb.State, 0 if state == 99 else state), "Because.")
 
 
 @pytest.mark.parametrize(("measured", "asked", "tokens"), [(1, 0, 8192), (4, 4, 8192), (4, 3, 8192), (4, 5, 0)])
