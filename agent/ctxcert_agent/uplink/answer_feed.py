@@ -20,9 +20,10 @@ class HungUp(CannotMeasure):
 
 async def follow_answers(channel: grpc.aio.Channel, cache: AnswerCache) -> None:
     """Pass the aggregator's updates to the cache until their stream ends. Raise HungUp if it ends in an error."""
+    request = WatchRequest(cursor=cache.cursor, statements=True, only_changes=True)
     receiver = changes.Receiver()
     try:
-        async for update in CertificateServiceStub(channel).Watch(WatchRequest(cursor=cache.cursor, only_changes=True)):
+        async for update in CertificateServiceStub(channel).Watch(request):
             receiver.complete(update)
             cache.receive(update)
     except grpc.aio.AioRpcError as error:

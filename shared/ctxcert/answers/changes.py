@@ -2,6 +2,7 @@
 
 import hashlib
 
+from ctxcert.answers.freshness import with_statement
 from ctxcert.v1.answer_pb2 import Answer
 from ctxcert.v1.certificate_service_pb2 import Update
 
@@ -18,6 +19,10 @@ class Sender:
         kept = []
         changed = {}
         for answer in update.answers:
+            if answer.HasField("statement"):  # it is new each time, and the same for all that it lists
+                update.statement.CopyFrom(answer.statement)
+                answer.ClearField("statement")
+                answer.ClearField("stated_at")
             digest = hashlib.sha256(answer.SerializeToString(deterministic=True)).digest()
             if digest in before:
                 kept.append(digest)
@@ -42,4 +47,7 @@ class Receiver:
         self._answers[update.node] = list(whole.answers)
         update.ClearField("answers")
         update.ClearField("kept")
+        if update.node and update.HasField("statement"):
+            whole = Update(answers=with_statement(whole.answers, update.statement))
+            update.ClearField("statement")
         update.MergeFrom(whole)

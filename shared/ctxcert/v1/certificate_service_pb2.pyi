@@ -225,11 +225,19 @@ class WatchRequest(_message.Message):
 
     NODE_FIELD_NUMBER: _builtins.int
     CURSOR_FIELD_NUMBER: _builtins.int
+    STATEMENTS_FIELD_NUMBER: _builtins.int
+    MAX_AGE_S_FIELD_NUMBER: _builtins.int
     ONLY_CHANGES_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """The host. An agent assumes its own; on the aggregator, empty means every node."""
     cursor: _builtins.int
     """From the last update that was taken in. 0 starts with the present state of every node."""
+    statements: _builtins.bool
+    """Also send an update whenever the node's statement is renewed, about every 30 s. The aggregator needs the node."""
+    max_age_s: _builtins.int
+    """Unless 0, send all of the node's answers with each new statement, and send them as STATE_OUTDATED once the last is
+    older than this. The aggregator needs the node. An older server ignores this field, and sends no `stated_at`.
+    """
     only_changes: _builtins.bool
     """Lets the server leave out the answers that have not changed, and name them in `kept`. An older server ignores it."""
     def __init__(
@@ -237,11 +245,13 @@ class WatchRequest(_message.Message):
         *,
         node: _builtins.str = ...,
         cursor: _builtins.int = ...,
+        statements: _builtins.bool = ...,
+        max_age_s: _builtins.int = ...,
         only_changes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "node", b"node", "only_changes", b"only_changes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "max_age_s", b"max_age_s", "node", b"node", "only_changes", b"only_changes", "statements", b"statements"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -293,9 +303,10 @@ class Update(_message.Message):
     CURSOR_FIELD_NUMBER: _builtins.int
     CAUGHT_UP_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
+    STATEMENT_FIELD_NUMBER: _builtins.int
     KEPT_FIELD_NUMBER: _builtins.int
     node: _builtins.str
-    """The host. It is empty in an update that only moves the cursor on."""
+    """The host. It is empty in an update that only moves the cursor on, or only has a statement."""
     cursor: _builtins.int
     """Where to resume once this update is taken in."""
     caught_up: _builtins.bool
@@ -313,6 +324,10 @@ class Update(_message.Message):
         """The signing keys, oldest first."""
 
     @_builtins.property
+    def statement(self) -> _envelope_pb2.Envelope:
+        """A newer Statement, signed, for the answers that it lists. Beside answers only with `only_changes`."""
+
+    @_builtins.property
     def kept(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Only with `only_changes`: the positions, from 0, of the node's last answers on this stream that still hold.
         The node's answers are now these, in this order, and then those in `answers`.
@@ -327,11 +342,12 @@ class Update(_message.Message):
         cursor: _builtins.int = ...,
         caught_up: _builtins.bool = ...,
         keys: _abc.Iterable[_envelope_pb2.SigningKey] | None = ...,
+        statement: _envelope_pb2.Envelope | None = ...,
         kept: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["statement", b"statement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "caught_up", b"caught_up", "cursor", b"cursor", "ended", b"ended", "kept", b"kept", "keys", b"keys", "node", b"node"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "caught_up", b"caught_up", "cursor", b"cursor", "ended", b"ended", "kept", b"kept", "keys", b"keys", "node", b"node", "statement", b"statement"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -89,4 +89,9 @@ async def test_a_watch_repeats_no_answer_to_a_reader_that_asks_for_changes(serve
         assert len(update.answers) == sent
         receiver.complete(update)
         [whole] = await caught_up(reader.stub.Watch(WatchRequest()))
+        stated = [each.model for each in update.answers if each.HasField("statement")]
+        assert sorted(stated) == [each.model for each in whole.answers if each.HasField("statement")] != []
+        for each in [*update.answers, *whole.answers]:
+            each.ClearField("statement")
+            each.ClearField("stated_at")
         assert {each.model: each for each in update.answers} == {each.model: each for each in whole.answers}

@@ -247,6 +247,10 @@ MIGRATIONS = {
         "CREATE INDEX present_stays ON stays (node, lineage) WHERE last_record IS NULL",
         "CREATE INDEX audit_by_node_and_action ON audit (node, action, sequence)",
     ),
+    "note_clock_jumps": (
+        # Set while our clock has jumped ahead of the node's: how far ahead it was before. See store/clocks.py.
+        "ALTER TABLE nodes ADD COLUMN lead_before_jump_ms BIGINT",
+    ),
 }
 
 # Each table's primary key. A table comes after those that it refers to.
