@@ -10,7 +10,7 @@ from pathlib import Path
 
 import grpc
 
-from ctxcert_aggregator.admin.authority import load_authority
+from ctxcert_aggregator.admin.authority import ServerTrust, load_authority, server_credentials
 from ctxcert_aggregator.rpc.listening import allow_many_connections
 
 METHOD = "/echo/Echo"
@@ -30,7 +30,9 @@ async def _serve(state_dir: Path) -> None:
 
     handlers = grpc.method_handlers_generic_handler("echo", {"Echo": grpc.unary_unary_rpc_method_handler(echo)})
     server = grpc.aio.server(handlers=[handlers])
-    credentials = load_authority(state_dir).server_credentials("127.0.0.1", timedelta(days=1), mutual=True)
+    authority = load_authority(state_dir)
+    trust = ServerTrust(shown=authority, accepted=authority.pem)
+    credentials = server_credentials(lambda: trust, "127.0.0.1", timedelta(days=1), mutual=True)
     port = server.add_secure_port("127.0.0.1:0", credentials)
     await server.start()
     print(port, flush=True)

@@ -63,3 +63,13 @@ groups:
         annotations:
           summary: "No ctxcert aggregator is being scraped"
           description: "It is down, cannot read its store, or refuses the scraper's token."
+
+      - alert: CtxcertCaExpiring
+        # A rotation waits for every member, and some call seldom.
+        expr: min without (instance) (ctxcert_ca_expiry_timestamp_seconds) - time() < 180 * 86400
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "The fleet's CA ends within 180 days, and every link with it"
+          description: "Replace it with `ctxcert certs rotate-ca`."

@@ -30,7 +30,7 @@ def generate_python(out: Path = ROOT / "shared") -> None:
 def generate_go(out: Path = GO_MODULE) -> None:
     """The messages that a reader meets. The generator is the one of the protobuf version in go.mod."""
     names = ["answer", "cell", "certificate", "certificate_service", "envelope", "fact", "hardware", "policy", "record"]
-    protos = [f"ctxcert/v1/{name}.proto" for name in (*names, "sample")]
+    protos = [f"ctxcert/v1/{name}.proto" for name in (*names, "identity_service", "sample")]
     options = [f"--go_opt=M{name}=ctxcert.invalid/client/ctxcertpb" for name in protos]
     with tempfile.TemporaryDirectory() as scratch:
         plugin = f"{scratch}/protoc-gen-go"

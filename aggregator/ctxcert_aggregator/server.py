@@ -9,25 +9,27 @@ import grpc
 import structlog
 
 from ctxcert.answers.servicer import Health, add_certificate_service, set_health
-from ctxcert.errors import CannotMeasure, ConfigError
+from ctxcert.errors import CannotMeasure
 from ctxcert.rpc.options import server_options
 from ctxcert.system import state
 from ctxcert.system.service import report_to_systemd, run_together
 from ctxcert.v1.admin_service_pb2_grpc import add_AdminServiceServicer_to_server
 from ctxcert.v1.agent_service_pb2_grpc import add_AgentServiceServicer_to_server
 from ctxcert.v1.identity_service_pb2_grpc import add_IdentityServiceServicer_to_server
-from ctxcert_aggregator.admin.authority import Authority, load_authority
-from ctxcert_aggregator.admin.state_dir import store_of
+from ctxcert_aggregator.admin import decisions
+from ctxcert_aggregator.admin.authority import Authority, load_authority, server_credentials
+from ctxcert_aggregator.admin.state_dir import check_holds_fleet, store_of
 from ctxcert_aggregator.config.file import AggregatorConfig, Rules
 from ctxcert_aggregator.rpc import access
 from ctxcert_aggregator.rpc.admin import Admin
 from ctxcert_aggregator.rpc.agents import Agents
 from ctxcert_aggregator.rpc.certificates import StoredAnswers
+from ctxcert_aggregator.rpc.fleet_cas import FleetCas, open_cas
 from ctxcert_aggregator.rpc.identities import IdentityService
 from ctxcert_aggregator.rpc.listening import allow_many_connections, bind_privately, check_free, serving
 from ctxcert_aggregator.scheduler.loop import Scheduler
 from ctxcert_aggregator.scheduler.sessions import Sessions
-from ctxcert_aggregator.store import keys, policy, upgrades, upkeep
+from ctxcert_aggregator.store import keys, upgrades, upkeep
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.db.core import Store, StoreFailed
 from ctxcert_aggregator.web import server as web
@@ -37,7 +39,7 @@ log = structlog.get_logger()
 _PRUNE_EVERY_S = 3600
 _REVIEW_AGAIN_S = 5
 _JOIN_LIMITS = [("grpc.max_receive_message_length", 16 * 1024)]  # anyone may call the join port
-_MOST_JOINS_AT_ONCE = 256
+_MOST_JOINS_AT_ONCE = 1024
 
 
 class _Servers(NamedTuple):
@@ -53,20 +55,25 @@ async def run(config: AggregatorConfig, state_dir: Path) -> None:
     allow_many_connections()
     for port in config.ports:
         check_free(config.listen_address(port))
-    with state.own(state_dir):
-        async with Store(location) as store:
-            if config.database and not await policy.profiles(store):
-                raise ConfigError("the database holds no fleet; check its URL, or restore a backup into it")
-            await keys.prepare(store, authority.secret, Act(datetime.now(UTC)))
-            await upgrades.take_over(store, datetime.now(UTC))
-            await _serve(store, authority, config, state_dir)
+    try:
+        with state.own(state_dir):
+            async with Store(location) as store:
+                await check_holds_fleet(store, location)
+                await keys.prepare(store, authority.secret, Act(datetime.now(UTC)))
+                await upgrades.take_over(store, datetime.now(UTC))
+                await _serve(store, authority, config, state_dir)
+    except StoreFailed:
+        if not config.database:
+            state.check_disk(state_dir)
+        raise
 
 
 async def _serve(store: Store, authority: Authority, config: AggregatorConfig, state_dir: Path) -> None:
     sessions = Sessions()
     scheduler = Scheduler(store, sessions, config, authority.secret)
-    identities = IdentityService(store, sessions, authority, config)
-    admin = Admin(store, sessions, scheduler, config, authority)
+    cas = await open_cas(store, sessions, authority)
+    identities = IdentityService(store, sessions, cas, config)
+    admin = Admin(store, sessions, scheduler, config, cas)
     answers = StoredAnswers(store)
     health = Health()
 
@@ -77,12 +84,14 @@ async def _serve(store: Store, authority: Authority, config: AggregatorConfig, s
         add_certificate_service(server, answers, health, "ctxcert.v1.AdminService")
     for server in servers:
         add_IdentityServiceServicer_to_server(identities, server)
-    _bind(servers, authority, config, state_dir)
+    _bind(servers, cas, config, state_dir)
 
     async with serving(*servers):
         log.info("aggregator ready", address=config.address, join_port=config.ports.join, state_dir=str(state_dir))
         await run_together(
             scheduler.run(),
+            cas.follow(),
+            decisions.keep_copying(store, decisions.file_in(state_dir, authority)),
             answers.announce_expiries(),
             web.run(config, store, admin.nodes),
             _review_old_records(store),
@@ -103,15 +112,16 @@ def _new_servers(store: Store) -> _Servers:
     return _Servers(fleet=fleet, join=join, local=local)
 
 
-def _bind(servers: _Servers, authority: Authority, config: AggregatorConfig, state_dir: Path) -> None:
+def _bind(servers: _Servers, cas: FleetCas, config: AggregatorConfig, state_dir: Path) -> None:
     lifetime = timedelta(days=config.identity_days)
-    mutual_tls = authority.server_credentials(config.host, lifetime, mutual=True)
-    server_only_tls = authority.server_credentials(config.host, lifetime, mutual=False)
+    mutual_tls = server_credentials(lambda: cas.server_trust, config.host, lifetime, mutual=True)
+    server_only_tls = server_credentials(lambda: cas.server_trust, config.host, lifetime, mutual=False)
     try:
         servers.fleet.add_secure_port(config.listen_address(config.ports.fleet), mutual_tls)
         servers.join.add_secure_port(config.listen_address(config.ports.join), server_only_tls)
         bind_privately(servers.local, state_dir / state.ADMIN_SOCKET)
     except RuntimeError as error:
+        state.check_disk(state_dir)
         raise CannotMeasure(f"cannot listen: {error}") from None
 
 

@@ -57,6 +57,8 @@ type Config struct {
 type Client struct {
 	config Config
 	memory *memory
+
+	renewer renewer
 }
 
 // New fails only on a Config that could never work. Nothing has to be running or installed yet.
@@ -121,6 +123,9 @@ func (c *Client) get(ctx context.Context, query *pb.Query) (*pb.Answer, error) {
 		share, cancel := context.WithTimeout(ctx, time.Until(deadline)/time.Duration(len(addresses)-position))
 		answer, err := ask(share, "tcp", withPort(address), identity, query)
 		cancel()
+		if err == nil {
+			c.renewIfNeeded(ctx, withPort(address))
+		}
 		if code := status.Code(err); code != codes.Unavailable && code != codes.DeadlineExceeded {
 			return answer, err
 		}

@@ -15,8 +15,10 @@ from ctxcert.v1.certificate_pb2 import STATUS_STALE, STATUS_SUPERSEDED, STATUS_V
 from ctxcert.v1.identity_service_pb2 import ROLE_AGENT
 from ctxcert.v1.policy_pb2 import LEVEL_FULL, LEVEL_QUICK
 from ctxcert.v1.sample_pb2 import Error
+from ctxcert_aggregator.admin.authority import new_authority
 from ctxcert_aggregator.config.file import AggregatorConfig
 from ctxcert_aggregator.rpc.admin import Admin
+from ctxcert_aggregator.rpc.fleet_cas import open_cas
 from ctxcert_aggregator.scheduler.sessions import Session, Sessions
 from ctxcert_aggregator.store import jobs
 from ctxcert_aggregator.store.db.core import Store, insert, ms, new_id
@@ -113,6 +115,7 @@ class Dashboard(contextlib.AbstractContextManager):
         self.store = await self._stack.enter_async_context(Store(location))
         sessions = Sessions()
         await self.store.transact(fill)
+        await open_cas(self.store, sessions, new_authority(datetime.now(UTC)))
         profile = {"name": "agentic", "profile": agentic().SerializeToString()}
         await self.store.transact(lambda sql: insert(sql, "profiles", **profile))
         await jobs.queue_due(self.store, LEVEL_FULL, datetime.now(UTC))

@@ -140,6 +140,8 @@ class AnswerCache:
 def _after_refusal(answer: Answer, refusal: str, *, removed: bool) -> Answer:
     if not answer.sequence:
         return answer
+    if answer.state == STATE_REVOKED and not removed:  # that says more than stale
+        return answer
     reason = f"The aggregator refuses this node: {refusal}"
     if not removed:
         return states.voided(answer, STATE_STALE, reason)

@@ -11,7 +11,7 @@ import structlog
 
 from ctxcert.answers.servicer import AnswerSource, Health, add_certificate_service, set_health
 from ctxcert.errors import ConfigError
-from ctxcert.system.state import AGENT_SOCKET, LONGEST_SOCKET_PATH
+from ctxcert.system.state import AGENT_SOCKET, LONGEST_SOCKET_PATH, check_disk
 
 log = structlog.get_logger()
 
@@ -37,6 +37,7 @@ async def serving(source: AnswerSource, path: Path, *, configured: bool) -> Asyn
     add_certificate_service(server, source, health)
     await set_health(health, serving=True)
     if problem := _problem_with(path):
+        check_disk(path)
         if configured:
             raise ConfigError(f"cannot listen on {path}: {problem}", "change `socket` in the config")
         log.error("certificates are not served here; set `socket` in the config", path=str(path), problem=problem)

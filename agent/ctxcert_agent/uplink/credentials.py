@@ -17,8 +17,11 @@ import structlog
 
 from ctxcert.errors import ConfigError
 from ctxcert.system.state import NODE_FILE, write_durably
-from ctxcert.trust.identity import is_due, load_identity
+from ctxcert.trust.handshake import handshake_refusal
+from ctxcert.trust.identity import CALL_LIMIT_S, load_identity
 from ctxcert.v1.agent_service_pb2 import Hello
+from ctxcert.v1.identity_service_pb2 import WhoAmIRequest
+from ctxcert.v1.identity_service_pb2_grpc import IdentityServiceStub
 from ctxcert_agent.uplink import cache_files
 
 log = structlog.get_logger()
@@ -122,17 +125,21 @@ class Credentials:
             _save(self._state_dir, lineage)
             self._lineage = lineage
 
-    async def renew_if_due(self, now: datetime) -> bool:
-        """Renew the identity if that is due, and return whether there is a new one."""
-        if not is_due(self.identity.certificate, now):
+    def has_expired(self, now: datetime) -> bool:
+        return self.identity.certificate.not_valid_after_utc < now
+
+    async def handshake_refusal(self) -> str | None:
+        """Return why TLS fails with the aggregator at the present address. None if it does not, or that is away."""
+        return await handshake_refusal(self.identity, self._state_dir)
+
+    async def renew_if_needed(self, channel: grpc.aio.Channel) -> bool:
+        """Ask the aggregator how the identity stands, renew it if needed, and return whether there is a new one.
+
+        Raise AioRpcError or OSError if that fails.
+        """
+        seen_as = await IdentityServiceStub(channel).WhoAmI(WhoAmIRequest(), timeout=CALL_LIMIT_S)
+        if not self.identity.needs_renewal(seen_as):
             return False
-        try:
-            self.identity = await self.identity.renewed(self._state_dir)
-        except grpc.aio.AioRpcError as error:
-            log.warning("identity not renewed", error=error.details())
-            return False
-        except OSError as error:
-            log.warning("identity not renewed", error=str(error))
-            return False
+        self.identity = await self.identity.renewed(self._state_dir)
         log.info("identity renewed", until=self.identity.certificate.not_valid_after_utc.isoformat())
         return True

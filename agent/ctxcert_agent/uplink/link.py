@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import secrets
 import time
 from collections.abc import Callable
@@ -33,6 +34,8 @@ log = structlog.get_logger()
 Stream = grpc.aio.StreamStreamCall[AgentMessage, AggregatorMessage]
 _LONGEST_BACKOFF_S = 60
 _WELCOME_LIMIT_S = 60
+_LONGEST_IDENTITY_WAIT_S = 3600
+_EXPIRED = "this node's identity has expired"
 
 
 class _Renewed(Exception):
@@ -66,6 +69,8 @@ class Link:
         self._leases = Leases()
         self._has_news = asyncio.Event()  # there may be something to send
         self._has_received = asyncio.Event()  # a message came, so a run may be ready to start
+        self._has_ca_changed = asyncio.Event()
+        self._is_welcomed = False  # on the latest connection
         self._is_report_due = False
         self._is_run_refused = False  # the aggregator refused a result of the run in the spool
         self._sent_messages = 0  # of the spool, on this stream
@@ -106,18 +111,35 @@ class Link:
 
     async def _connect_once(self, credentials: Credentials) -> None:
         """Run one connection. Return if the backoff should start over, and raise HungUp if it should grow."""
+        if credentials.has_expired(self._aggregator_time()):  # at once, since an attempt to connect may hang
+            self._void_answers(_EXPIRED)
         started = time.monotonic()
+        self._is_welcomed = False
         try:
             await self.connect(credentials.channel(), credentials)
         except _Renewed:
             pass
         except HungUp as error:
+            refusal = await self._refusal_by_tls(credentials)
             credentials.try_next_address()
-            if credentials.identity.certificate.not_valid_after_utc < self._aggregator_time():
-                raise HungUp("this node's identity has expired", "run `ctxcert agent join` again") from None
+            if refusal:
+                self._void_answers(str(refusal))
+                raise refusal from None
             if time.monotonic() - started < _LONGEST_BACKOFF_S:
                 raise
             log.warning("no link to the aggregator", reason=str(error))
+
+    async def _refusal_by_tls(self, credentials: Credentials) -> HungUp | None:
+        """Return the error to report if TLS is what keeps this node out, and None for any other cause."""
+        if credentials.has_expired(self._aggregator_time()):
+            return HungUp(_EXPIRED, "run `ctxcert agent join` again")
+        if not self._is_welcomed and (refusal := await credentials.handshake_refusal()):
+            return HungUp(refusal)
+        return None
+
+    def _void_answers(self, refusal: str) -> None:
+        if self._cache:
+            self._cache.void_all(refusal, removed=False)
 
     async def connect(self, channel: grpc.aio.Channel, credentials: Credentials | None = None) -> None:
         """Run one stream for as long as it lasts, and then raise HungUp."""
@@ -129,7 +151,7 @@ class Link:
                 tasks.append(asyncio.create_task(self._receive(stream)))
                 tasks.append(asyncio.create_task(self._send(stream)))
                 if credentials:
-                    tasks.append(asyncio.create_task(self._renew(credentials)))
+                    tasks.append(asyncio.create_task(self._renew(channel, credentials)))
                 if self._cache:
                     tasks.append(asyncio.create_task(follow_answers(channel, self._cache)))
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -163,6 +185,7 @@ class Link:
         if not isinstance(message, AggregatorMessage):
             raise HungUp("the aggregator hung up")
         welcome = message.welcome
+        self._is_welcomed = True
         if credentials:
             credentials.welcomed(welcome.addresses)
         log.info("connected", node=self._hello.node, address=credentials.identity.address if credentials else None)
@@ -199,6 +222,8 @@ class Link:
                 self._take_ack(message.ack)
             elif message.stop_run_id:
                 self._leases.stop(message.stop_run_id)
+            elif message.check_identity:
+                self._has_ca_changed.set()
             self._has_received.set()
 
     def _take_ack(self, ack: Ack) -> None:
@@ -215,11 +240,26 @@ class Link:
             self._sent_messages = 0
             self._acknowledged_samples = 0
 
-    async def _renew(self, credentials: Credentials) -> None:
-        """Renew the identity when that is due, and then raise _Renewed."""
-        while not await credentials.renew_if_due(self._aggregator_time()):
-            await asyncio.sleep(self._settings.check_interval_s)
-        raise _Renewed
+    async def _renew(self, channel: grpc.aio.Channel, credentials: Credentials) -> None:
+        """Renew the identity when that is needed, and then raise _Renewed.
+
+        The aggregator is asked each time, so no jump of this host's clock can bring a renewal on or hold it back.
+        """
+        certificate = credentials.identity.certificate
+        life = certificate.not_valid_after_utc - certificate.not_valid_before_utc
+        while True:
+            self._has_ca_changed.clear()
+            wait_s = min(life.total_seconds() / 20, _LONGEST_IDENTITY_WAIT_S)
+            try:
+                if await credentials.renew_if_needed(channel):
+                    raise _Renewed
+            except (grpc.aio.AioRpcError, OSError) as error:
+                cause = error.details() if isinstance(error, grpc.aio.AioRpcError) else str(error)
+                log.warning("identity not renewed", error=cause)
+                wait_s = min(wait_s, self._settings.check_interval_s)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(wait_s):
+                    await self._has_ca_changed.wait()
 
     def _aggregator_time(self) -> datetime:
         return datetime.now(UTC) + self._clock_offset

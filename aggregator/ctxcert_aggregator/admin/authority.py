@@ -1,14 +1,16 @@
 """The fleet's TLS certificate authority. It signs identities, and nothing else."""
 
 import ipaddress
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import NamedTuple
 
 import grpc
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.hazmat.primitives.serialization import Encoding
@@ -19,6 +21,7 @@ from ctxcert.rpc.constants import SERVER_NAME
 from ctxcert.system.state import write_durably
 from ctxcert.trust.identity import key_pem, new_key, pin_of, read_key
 from ctxcert_aggregator.admin.file_names import AUTHORITY_FILE
+from ctxcert_aggregator.rules.rotation import StoredCa
 
 _CA_LIFETIME = timedelta(days=30 * 365)
 # Agents check the server's certificate against their own clocks, and one that is behind must still connect.
@@ -35,41 +38,47 @@ class Authority:
         return self.certificate.public_bytes(Encoding.PEM)
 
     @property
+    def name(self) -> str:
+        """The issuer that its identities state."""
+        return self.certificate.subject.rfc4514_string()
+
+    @property
     def pin(self) -> str:
         return pin_of(self.certificate.public_key())
 
     @property
     def secret(self) -> bytes:
-        """The password with which the store encrypts the key that signs records."""
+        """The password of the keys in the store. That of the CA in the state directory is used, even once replaced."""
         seed = self.key.private_numbers().private_value.to_bytes(32)
         derivation = HKDF(hashes.SHA256(), length=32, salt=None, info=b"ctxcert signing key")
         return derivation.derive(seed).hex().encode()
 
+    def stored(self, secret: bytes) -> StoredCa:
+        """Return this CA as the store keeps it, with its key encrypted."""
+        encryption = serialization.BestAvailableEncryption(secret)
+        return StoredCa(self.pem, self.key.private_bytes(Encoding.PEM, serialization.PrivateFormat.PKCS8, encryption))
+
     def client_identity(
-        self, key: ec.EllipticCurvePublicKey, name: str, enrolment: str, now: datetime, lifetime: timedelta
+        self,
+        key: ec.EllipticCurvePublicKey,
+        name: str,
+        enrolment: str,
+        now: datetime,
+        lifetime: timedelta,
+        since: datetime | None = None,
     ) -> str:
-        """Return a client's certificate as PEM. It names no role, since that is read from the store on every call."""
+        """Return a client's certificate as PEM, valid from `since` or else from now.
+
+        It names no role, since that is read from the store on every call.
+        """
         subject = _name(name, x509.NameAttribute(NameOID.SERIAL_NUMBER, enrolment))
-        start = now - min(lifetime / 10, timedelta(hours=1))
+        start = (since or now) - min(lifetime / 10, timedelta(hours=1))
         builder = _builder(subject, issuer=self.certificate.subject, key=key, start=start, end=now + lifetime)
         return self._sign(builder, ExtendedKeyUsageOID.CLIENT_AUTH).decode()
 
-    def server_credentials(self, host: str, lifetime: timedelta, *, mutual: bool) -> grpc.ServerCredentials:
-        """Return credentials that get a new key and certificate at half-life. Both are only ever in memory."""
-        issued_at = datetime.now(UTC)
-
-        def renew() -> grpc.ServerCertificateConfiguration | None:
-            nonlocal issued_at
-            now = datetime.now(UTC)
-            if issued_at <= now < issued_at + lifetime / 2:  # a clock that was set back also leads to a renewal
-                return None
-            issued_at = now
-            return self._server_identity(host, lifetime, mutual)
-
-        first = self._server_identity(host, lifetime, mutual)
-        return grpc.dynamic_ssl_server_credentials(first, renew, require_client_authentication=mutual)  # type: ignore[arg-type]
-
-    def _server_identity(self, host: str, lifetime: timedelta, mutual: bool) -> grpc.ServerCertificateConfiguration:
+    def server_identity(
+        self, host: str, lifetime: timedelta, client_roots: bytes | None
+    ) -> grpc.ServerCertificateConfiguration:
         key = new_key()
         now = datetime.now(UTC)
         builder = _builder(
@@ -82,7 +91,6 @@ class Authority:
         names = x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME), _host_name(host)])
         builder = builder.add_extension(names, critical=False)
         chain = self._sign(builder, ExtendedKeyUsageOID.SERVER_AUTH) + self.pem  # a joining node has only the pin
-        client_roots = self.pem if mutual else None
         return grpc.ssl_server_certificate_configuration([(key_pem(key), chain)], client_roots)
 
     def _sign(self, builder: x509.CertificateBuilder, purpose: x509.ObjectIdentifier) -> bytes:
@@ -93,6 +101,37 @@ class Authority:
             .sign(self.key, hashes.SHA256())
             .public_bytes(Encoding.PEM)
         )
+
+
+class ServerTrust(NamedTuple):
+    shown: Authority  # signs the server's certificate
+    accepted: bytes  # the CAs of the clients that are let in, as PEM
+
+
+def server_credentials(
+    current: Callable[[], ServerTrust], host: str, lifetime: timedelta, *, mutual: bool
+) -> grpc.ServerCredentials:
+    """Return credentials that get a new key and certificate at half-life, and whenever `current` gives other CAs.
+
+    The key and the certificate are only ever in memory.
+    """
+    issued_at = datetime.now(UTC)
+    trust = current()
+
+    def issue() -> grpc.ServerCertificateConfiguration:
+        return trust.shown.server_identity(host, lifetime, trust.accepted if mutual else None)
+
+    def renew() -> grpc.ServerCertificateConfiguration | None:
+        nonlocal issued_at, trust
+        now = datetime.now(UTC)
+        is_fresh = issued_at <= now < issued_at + lifetime / 2  # a clock that was set back also leads to a renewal
+        if is_fresh and trust is current():
+            return None
+        issued_at = now
+        trust = current()
+        return issue()
+
+    return grpc.dynamic_ssl_server_credentials(issue(), renew, require_client_authentication=mutual)  # type: ignore[arg-type]
 
 
 def _name(common: str, *more: "x509.NameAttribute[str]") -> x509.Name:
@@ -127,8 +166,7 @@ def requested_key(signing_request: str) -> ec.EllipticCurvePublicKey:
     raise ConfigError("the signing request must be PEM, signed by its own P-256 key")
 
 
-def create_authority(state_dir: Path, now: datetime) -> None:
-    """Make a new authority, and write it to the state directory."""
+def new_authority(now: datetime) -> Authority:
     key = new_key()
     name = _name(f"ctxcert CA {pin_of(key.public_key())[:12]}")
     only_certificates = x509.KeyUsage(
@@ -149,7 +187,18 @@ def create_authority(state_dir: Path, now: datetime) -> None:
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
         .sign(key, hashes.SHA256())
     )
-    write_durably(state_dir / AUTHORITY_FILE, key_pem(key) + certificate.public_bytes(Encoding.PEM))
+    return Authority(key, certificate)
+
+
+def create_authority(state_dir: Path, now: datetime) -> None:
+    """Make a new authority, and write it to the state directory."""
+    authority = new_authority(now)
+    write_durably(state_dir / AUTHORITY_FILE, key_pem(authority.key) + authority.pem)
+
+
+def open_authority(stored: StoredCa, secret: bytes) -> Authority:
+    """Return a CA from the store, with its key decrypted."""
+    return Authority(read_key(stored.encrypted_key, secret), stored.certificate)
 
 
 def load_authority(state_dir: Path) -> Authority:

@@ -12,7 +12,9 @@ from typing import BinaryIO
 
 from ctxcert.errors import CannotMeasure, ConfigError
 from ctxcert.system import state
+from ctxcert.v1.admin_service_pb2 import AuditEntry
 from ctxcert.v1.policy_pb2 import LEVEL_FULL
+from ctxcert_aggregator.admin import decisions
 from ctxcert_aggregator.admin.authority import create_authority, load_authority
 from ctxcert_aggregator.admin.file_names import AUTHORITY_FILE, MOVED_FILE, STORE_FILE, is_initialised
 from ctxcert_aggregator.policy.profiles import DEFAULT_PROFILE, built_in_profiles
@@ -20,6 +22,9 @@ from ctxcert_aggregator.store import keys, policy, upkeep
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.copying import copy_store
 from ctxcert_aggregator.store.db.core import Store
+
+_SMALLEST_STORE_BYTES = 512  # one page. SQLite takes a file of no bytes, or of one, for a new database
+_RESTORE = "name the fleet's `database`, or restore a backup into an empty folder"
 
 
 def act_of(user: str) -> Act:
@@ -37,9 +42,22 @@ def store_of(state_dir: Path, database: str | None) -> Path | str:
         raise ConfigError(
             f"the config has a `database`, and the fleet is in {file}", "run `ctxcert aggregator move-store`"
         )
-    if not database and not file.exists():
-        raise ConfigError(f"{file} is missing", "name the fleet's `database`, or restore a backup into an empty folder")
-    return database or file
+    if database:
+        return database
+    if not file.exists():
+        raise ConfigError(f"{file} is missing", _RESTORE)
+    if file.stat().st_size < _SMALLEST_STORE_BYTES:
+        raise ConfigError(f"{file} is empty or cut short", _RESTORE)
+    return file
+
+
+async def check_holds_fleet(store: Store, location: Path | str) -> None:
+    """Refuse a store that was never set up, or has been emptied. Every fleet has a profile."""
+    if await policy.profiles(store):
+        return
+    if isinstance(location, Path):
+        raise ConfigError(f"{location} holds no fleet", _RESTORE)
+    raise ConfigError("the database holds no fleet; check its URL, or restore a backup into it")
 
 
 async def initialise(state_dir: Path, act: Act, database: str | None = None) -> None:
@@ -67,7 +85,7 @@ def move_store(state_dir: Path, database: str, act: Act) -> dict[str, int]:
     with state.own(state_dir):
         if not file.exists():
             raise ConfigError(f"there is no {file} to move")
-        counts = copy_store(file, database, act)
+        counts = copy_store(store_of(state_dir, database=None), database, act)
         file.replace(state_dir / MOVED_FILE)
     return counts
 
@@ -93,17 +111,25 @@ def back_up(state_dir: Path, archive: Path, act: Act, database: str | None = Non
         raise CannotMeasure(f"cannot write {archive}: {error.strerror}") from None
 
 
-async def restore(state_dir: Path, archive: BinaryIO, act: Act, database: str | None = None) -> None:
-    """Fill an empty state directory from a backup. Nothing is moved into place until the whole backup is checked."""
+async def restore(state_dir: Path, archive: BinaryIO, act: Act, database: str | None = None) -> list[AuditEntry] | None:
+    """Fill an empty state directory from a backup. Nothing is moved into place until the whole backup is checked.
+
+    Return the decisions that were taken after the backup, or None if the directory does not have the file of them.
+    """
     with state.own(state_dir):
         if is_initialised(state_dir) or (state_dir / STORE_FILE).exists():
-            raise ConfigError(f"{state_dir} holds an aggregator already", "move its files away first")
+            raise ConfigError(
+                f"{state_dir} holds an aggregator already", f"move {STORE_FILE} and {AUTHORITY_FILE} away first"
+            )
         with tempfile.TemporaryDirectory(dir=state_dir, prefix=".partial-") as name:
             scratch = Path(name)
             _unpack(archive, scratch)
-            load_authority(scratch)
+            decided = decisions.read(decisions.file_in(state_dir, load_authority(scratch)))
+            last_decided = max((entry.sequence for entry in decided or ()), default=0)
             async with Store(scratch / STORE_FILE) as store:
-                await upkeep.recover(store, act)
+                if not await policy.profiles(store):
+                    raise ConfigError("the store in that backup holds no fleet", "restore an earlier one")
+                last_backed_up = await upkeep.recover(store, act, last_decided)
             for leftover in state_dir.glob(f"{STORE_FILE}-*"):  # another store's journal would be played into this one
                 leftover.unlink()
             if database:
@@ -111,6 +137,9 @@ async def restore(state_dir: Path, archive: BinaryIO, act: Act, database: str | 
             else:
                 (scratch / STORE_FILE).replace(state_dir / STORE_FILE)
             (scratch / AUTHORITY_FILE).replace(state_dir / AUTHORITY_FILE)
+    if decided is None:
+        return None
+    return [entry for entry in decided if entry.sequence > last_backed_up]
 
 
 def _unpack(archive: BinaryIO, folder: Path) -> None:

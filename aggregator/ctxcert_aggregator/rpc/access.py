@@ -54,6 +54,7 @@ class Peer:
     role: Role.ValueType = ROLE_UNSPECIFIED
     enrolment: str = ""  # empty without an identity
     expires: datetime | None = None
+    ca: str = ""  # the issuer of its identity
 
 
 peer: contextvars.ContextVar[Peer] = contextvars.ContextVar("peer")
@@ -112,8 +113,9 @@ class _Admissions:
         certificate = x509.load_pem_x509_certificate(pem)
         name = subject_part(certificate, x509.NameOID.COMMON_NAME)
         enrolment = subject_part(certificate, x509.NameOID.SERIAL_NUMBER)
-        member = await members.admit(self._store, name, enrolment)
-        return Peer(name=name, role=member.role, enrolment=enrolment, expires=certificate.not_valid_after_utc)
+        ca = certificate.issuer.rfc4514_string()
+        member = await members.admit(self._store, name, enrolment, ca)
+        return Peer(name=name, role=member.role, enrolment=enrolment, expires=certificate.not_valid_after_utc, ca=ca)
 
 
 def check_expiry(caller: Peer) -> None:
@@ -133,7 +135,7 @@ async def readmit(store: Store, caller: Peer, context: Context) -> None:
     try:
         check_expiry(caller)
         if caller.enrolment:
-            await members.admit(store, caller.name, caller.enrolment)
+            await members.admit(store, caller.name, caller.enrolment, caller.ca)
     except Refused as refusal:
         await refuse(context, grpc.StatusCode.UNAUTHENTICATED, refusal)
 

@@ -16,13 +16,13 @@ from ctxcert.v1.certificate_pb2 import Certificate
 from ctxcert.v1.envelope_pb2 import SigningKey
 from ctxcert.v1.identity_service_pb2 import ROLE_ADMIN, ROLE_AGENT, ROLE_READER
 from ctxcert.v1.policy_pb2 import Profile
-from ctxcert_aggregator.admin.authority import Authority
 from ctxcert_aggregator.config.file import AggregatorConfig
 from ctxcert_aggregator.judge.climb.ladder import climb_ladder
 from ctxcert_aggregator.judge.evidence import Evidence
 from ctxcert_aggregator.judge.record.issue import issue_record
 from ctxcert_aggregator.policy.profiles import problem_with
 from ctxcert_aggregator.rpc.access import Context, peer
+from ctxcert_aggregator.rpc.fleet_cas import FleetCas
 from ctxcert_aggregator.rules import queue
 from ctxcert_aggregator.rules.flags import label_flags, node_flags
 from ctxcert_aggregator.scheduler.loop import Scheduler
@@ -52,13 +52,13 @@ def _act() -> Act:
 
 class Admin(AdminServiceServicer):
     def __init__(
-        self, store: Store, sessions: Sessions, scheduler: Scheduler, config: AggregatorConfig, authority: Authority
+        self, store: Store, sessions: Sessions, scheduler: Scheduler, config: AggregatorConfig, cas: FleetCas
     ) -> None:
         self._store = store
         self._sessions = sessions
         self._scheduler = scheduler
         self._config = config
-        self._authority = authority
+        self._cas = cas
 
     async def CreateToken(self, request: pb.CreateTokenRequest, context: Context) -> pb.Token:
         _check_token_request(request)
@@ -70,8 +70,11 @@ class Admin(AdminServiceServicer):
         )
         _, join_port = self._config.ports
         address = join_address(self._config.host, join_port)
-        token.join_string = str(JoinString(address, self._authority.pin, secret))
+        token.join_string = str(JoinString(address, self._cas.shown.pin, secret))
         return token
+
+    async def RotateCa(self, request: pb.RotateCaRequest, context: Context) -> pb.CaRotation:
+        return await self._cas.rotate(request, _act())
 
     async def ListTokens(self, request: pb.ListTokensRequest, context: Context) -> pb.ListTokensResponse:
         return pb.ListTokensResponse(tokens=await tokens.usable(self._store, datetime.now(UTC)))
@@ -169,10 +172,10 @@ class Admin(AdminServiceServicer):
         return pb.ListAuditResponse(entries=await audit.latest(self._store, request.limit, request.node))
 
     async def ExportCertificate(self, request: pb.ExportCertificateRequest, context: Context) -> Bundle:
-        return await exports.bundle(self._store, request.sequence, self._authority.secret, _act())
+        return await exports.bundle(self._store, request.sequence, self._cas.secret, _act())
 
     async def RotateKey(self, request: pb.RotateKeyRequest, context: Context) -> SigningKey:
-        return await keys.rotate(self._store, self._authority.secret, request.compromised, _act())
+        return await keys.rotate(self._store, self._cas.secret, request.compromised, _act())
 
 
 def _check_token_request(request: pb.CreateTokenRequest) -> None:

@@ -46,7 +46,9 @@ class Agents(AgentServiceServicer):
         checking = asyncio.create_task(self._scheduler.spot_checker.keep_checking(hello.node, session))
         try:
             while (outgoing := await session.outbox.get()) is not None:
-                if isinstance(outgoing, Refused):
+                if isinstance(outgoing, members.CaReplaced):  # on this code, every release voids its certificates
+                    await refuse(context, grpc.StatusCode.UNAUTHENTICATED, outgoing)
+                elif isinstance(outgoing, Refused):
                     await refuse(context, grpc.StatusCode.ABORTED, outgoing)
                 else:
                     await context.write(outgoing)
@@ -65,7 +67,9 @@ class Agents(AgentServiceServicer):
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"{caller.name} may not speak for {hello.node[:64]}")
         if not caller.name:
             await nodes.add_local(self._store, hello.node)
-        session = Session(process=hello.process, enrolment=caller.enrolment, abilities=abilities_of(hello))
+        session = Session(
+            process=hello.process, enrolment=caller.enrolment, abilities=abilities_of(hello), ca=caller.ca
+        )
         earlier = self._sessions.get(hello.node)
         has_rival = earlier is not None and earlier.process != hello.process
         if not has_rival:  # the place is taken with no await in between, so that two cannot both find it free
@@ -76,7 +80,7 @@ class Agents(AgentServiceServicer):
         session.send(AggregatorMessage(welcome=welcome))
         try:
             if caller.name:  # a removal just before this found no session to hang up on
-                await members.admit(self._store, caller.name, caller.enrolment)
+                await members.admit(self._store, caller.name, caller.enrolment, caller.ca)
             if refusal := await presence.greet(self._store, hello, has_rival, now):
                 log.warning("agent refused", node=hello.node, peer=context.peer(), reason=refusal)
                 await context.abort(grpc.StatusCode.ALREADY_EXISTS, refusal)

@@ -7,7 +7,7 @@ from ctxcert.abilities import UNSTATED
 from ctxcert.rpc.refusals import REMOVED
 from ctxcert.v1.agent_service_pb2 import AggregatorMessage
 from ctxcert_aggregator.store.db.core import Refused
-from ctxcert_aggregator.store.members import NodeRemoved
+from ctxcert_aggregator.store.members import CaReplaced, NodeRemoved
 
 
 @dataclass
@@ -17,6 +17,7 @@ class Session:
     process: str
     enrolment: str  # empty on the private socket of `ctxcert certify`
     abilities: frozenset[str] = UNSTATED
+    ca: str = ""  # the issuer of its identity
     # A refusal hangs up on the agent. None says that the agent's own messages have ended.
     outbox: asyncio.Queue[AggregatorMessage | Refused | None] = field(default_factory=asyncio.Queue)
     # Work is only given for cells that were reported on this very stream.
@@ -47,6 +48,10 @@ class Sessions(dict[str, Session]):
     def hang_up_removed(self, node: str) -> None:
         """End the stream of a node that was removed from the fleet, if it has one."""
         self._end(node, NodeRemoved(f"{node} {REMOVED}"))
+
+    def hang_up_left_behind(self, node: str) -> None:
+        """End the stream of a node whose identity is from a CA that was replaced."""
+        self._end(node, CaReplaced(node))
 
     def _end(self, node: str, refusal: Refused) -> None:
         if session := self.pop(node, None):

@@ -1,12 +1,14 @@
 """The audit log. An entry is written in the transaction of what it describes, and never changed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
 from ctxcert.text.times import stamp
 from ctxcert.v1.admin_service_pb2 import AuditEntry
 from ctxcert_aggregator.store import counters
-from ctxcert_aggregator.store.db.core import Sql, insert, moment, ms, query
+from ctxcert_aggregator.store.db.core import Sql, insert, moment, ms, placeholders, query
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,22 @@ def note(sql: Sql, act: Act, action: str, node: str = "", detail: str = "") -> N
 def latest(sql: Sql, limit: int, node: str) -> list[AuditEntry]:
     """Return the last entries, oldest first. An empty `node` means all nodes."""
     rows = sql("SELECT * FROM audit WHERE ? IN ('', node) ORDER BY sequence DESC LIMIT ?", node, limit)
-    return [
-        AuditEntry(
-            sequence=row.sequence,
-            at=stamp(moment(row.at_ms)),
-            actor=row.actor,
-            action=row.action,
-            node=row.node,
-            detail=row.detail,
-        )
-        for row in reversed(rows)
-    ]
+    return [_entry(row) for row in reversed(rows)]
+
+
+@query
+def since(sql: Sql, sequence: int, actions: Sequence[str]) -> tuple[int, list[AuditEntry]]:
+    """Return the log's last number, and the entries after a number that have one of these actions, oldest first."""
+    statement = f"SELECT * FROM audit WHERE sequence > ? AND action IN ({placeholders(len(actions))}) ORDER BY sequence"
+    return counters.read(sql, "audit"), [_entry(row) for row in sql(statement, sequence, *actions)]
+
+
+def _entry(row: Any) -> AuditEntry:
+    return AuditEntry(
+        sequence=row.sequence,
+        at=stamp(moment(row.at_ms)),
+        actor=row.actor,
+        action=row.action,
+        node=row.node,
+        detail=row.detail,
+    )

@@ -14,8 +14,9 @@ from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.rules import outliers
 from ctxcert_aggregator.rules.flags import LastReport
 from ctxcert_aggregator.rules.queue import Queue
+from ctxcert_aggregator.rules.rotation import Rotation, ca_flags
 from ctxcert_aggregator.rules.selection import selects
-from ctxcert_aggregator.store import coverage, queue, records, spots
+from ctxcert_aggregator.store import authorities, coverage, queue, records, spots
 from ctxcert_aggregator.store.db.core import Sql, moment, moment_or_none, ms, query
 from ctxcert_aggregator.store.rows import OF_MODEL, NodeRow, RecordRow, select, typed
 
@@ -171,6 +172,9 @@ def fleet(sql: Sql, now: datetime) -> FleetListing:
         by_node[row.node] += by_sequence.get(row.sequence, [])
     rows = sql("SELECT *, (SELECT count(*) FROM cells WHERE node = name) AS cells FROM nodes ORDER BY name")
     nodes = [_listed_node(typed(NodeRow, row), row.cells, by_node[row.name]) for row in rows]
+    if rotation := authorities.find(sql):
+        for row, listed in zip(rows, nodes, strict=True):
+            _add_ca(listed.node, row.ca, rotation, now)
     spot_checks = spots.statuses(sql)
     for listed in nodes:
         listed.node.spot_checks.extend(spot_checks[listed.node.name])
@@ -193,3 +197,10 @@ def _listed_node(row: NodeRow, cell_count: int, flags: list[Flag]) -> ListedNode
     )
     inventory = Inventory.FromString(row.inventory or b"")
     return ListedNode(node, LastReport(inventory, seen=seen, copy_seen=moment_or_none(row.copy_seen_ms)))
+
+
+def _add_ca(node: Node, ca_name: str, rotation: Rotation, now: datetime) -> None:
+    """Add to a member when the fleet's CA ends, and the flags about that CA."""
+    if node.state != NODE_STATE_REMOVED:
+        node.ca_expires_at.FromDatetime(rotation.shown.certificate.not_valid_after_utc)
+        node.flags.extend(ca_flags(rotation, ca_name, now))

@@ -11,9 +11,9 @@ from ctxcert.v1.admin_service_pb2 import NODE_STATE_ACTIVE, NODE_STATE_PAUSED, N
 from ctxcert.v1.certificate_pb2 import STATUS_REVOKED, Status
 from ctxcert.v1.identity_service_pb2 import ROLE_AGENT, JoinRequest, Role
 from ctxcert_aggregator.rules.staleness import Reason
-from ctxcert_aggregator.store import cells, jobs, nodes, records, runs, series, spots, tokens
+from ctxcert_aggregator.store import authorities, cells, jobs, nodes, records, runs, series, spots, tokens
 from ctxcert_aggregator.store.audit import Act, note
-from ctxcert_aggregator.store.db.core import WORK, Refused, Sql, moment, ms, new_id, query, transaction
+from ctxcert_aggregator.store.db.core import WORK, Refused, Sql, Store, moment, ms, new_id, query, transaction
 from ctxcert_aggregator.store.rows import NodeRow, TokenRow
 
 _ACTIONS = {NODE_STATE_ACTIVE: "node.resume", NODE_STATE_PAUSED: "node.pause", NODE_STATE_REMOVED: "node.remove"}
@@ -21,6 +21,13 @@ _ACTIONS = {NODE_STATE_ACTIVE: "node.resume", NODE_STATE_PAUSED: "node.pause", N
 
 class NodeRemoved(Refused):
     """The caller was removed from the fleet. Its agent must stop serving the node's certificates."""
+
+
+class CaReplaced(Refused):
+    """The caller's identity is from a CA that the fleet no longer accepts."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"the identity of {name} is from a CA that the fleet has replaced; join again")
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,7 @@ class Member:
 
 
 @transaction
-def enrol(sql: Sql, request: JoinRequest, key_pin: str, expires: datetime, now: datetime) -> Member:
+def enrol(sql: Sql, request: JoinRequest, key_pin: str, ca: str, expires: datetime, now: datetime) -> Member:
     """Spend a token and make the caller a member. Repeating a join whose answer was lost gives the same member."""
     token = _usable_token(sql, request, now)
     name = token.name or request.name
@@ -41,6 +48,7 @@ def enrol(sql: Sql, request: JoinRequest, key_pin: str, expires: datetime, now: 
         raise Refused(f"{error}; pass --name") from None
     known = nodes.find(sql, name)
     if known and _has_identity(known, now) and known.token_id == token.id and known.key_pin == key_pin:
+        nodes.set_ca(sql, name, ca)
         return Member(name, known.role, known.enrolment)
     if not tokens.spend(sql, token.id):
         raise Refused("the token has been used; make another with `ctxcert token create`")
@@ -55,6 +63,7 @@ def enrol(sql: Sql, request: JoinRequest, key_pin: str, expires: datetime, now: 
     nodes.set_enrolment(
         sql, name, enrolment=enrolment, state=state, token_id=token.id, key_pin=key_pin, expires=expires
     )
+    nodes.set_ca(sql, name, ca)
     nodes.mark_changed(sql, name)
     note(sql, Act(now, name), "node.join", name, f"role {label(Role, token.role)}, token {token.id}")
     return Member(name, token.role, enrolment)
@@ -93,8 +102,8 @@ def _check_may_join_again(node: NodeRow, token: TokenRow, now: datetime) -> None
 
 
 @query
-def admit(sql: Sql, name: str, enrolment: str) -> Member:
-    """Return the member that an identity belongs to, or refuse the identity."""
+def admit(sql: Sql, name: str, enrolment: str, ca: str) -> Member:
+    """Return the member that an identity from this CA belongs to, or refuse the identity."""
     rows = sql("SELECT role, state, enrolment FROM nodes WHERE name = ?", name)
     if not rows:
         raise Refused(f"this aggregator does not know {name}; join again")
@@ -103,7 +112,22 @@ def admit(sql: Sql, name: str, enrolment: str) -> Member:
         raise NodeRemoved(f"{name} {REMOVED}; it needs a new token to join again")
     if node.enrolment != enrolment:
         raise Refused(f"this identity of {name} was replaced by a later join")
+    rotation = authorities.find(sql)
+    if rotation and not rotation.accepts(ca):  # TLS checks this only at the handshake
+        raise CaReplaced(name)
     return Member(name, node.role, enrolment)
+
+
+async def note_ca(store: Store, name: str, ca: str) -> None:
+    """Note the CA of a member's identity. That seldom changes, so the write lock is taken only if it has."""
+    if await _noted_ca(store, name) != ca:
+        await store.transact(lambda sql: nodes.set_ca(sql, name, ca))
+
+
+@query
+def _noted_ca(sql: Sql, name: str) -> str:
+    [row] = sql("SELECT ca FROM nodes WHERE name = ?", name)
+    return str(row.ca)
 
 
 @transaction

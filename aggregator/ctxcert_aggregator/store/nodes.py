@@ -63,6 +63,15 @@ def set_identity_expiry(sql: Sql, name: str, expires: datetime) -> None:
     _update(sql, name, identity_expires_ms=ms(expires))
 
 
+def set_ca(sql: Sql, name: str, ca: str) -> None:
+    sql("UPDATE nodes SET ca = ? WHERE name = ?", ca, name)
+
+
+def fill_in_ca(sql: Sql, ca: str) -> None:
+    """Give this CA to the members for which none is noted."""
+    sql("UPDATE nodes SET ca = ? WHERE ca = ''", ca)
+
+
 def set_state(sql: Sql, name: str, state: NodeState.ValueType) -> None:
     _update(sql, name, state=state)
 

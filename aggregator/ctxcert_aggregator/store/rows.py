@@ -50,6 +50,7 @@ class NodeRow(NamedTuple):
     seen_ms: int | None
     replica: str
     connected: int
+    ca: str
 
 
 class CellRow(NamedTuple):

@@ -68,6 +68,15 @@ def find(sql: Sql, secret: str) -> TokenRow | None:
     return select_one(sql, TokenRow, "SELECT * FROM tokens WHERE secret_digest = ?", _digest(secret))
 
 
+@query
+def live_id(sql: Sql, secret: str, now: datetime) -> str:
+    """Return the id of the token with this secret. Empty if there is none, or it has expired."""
+    token = find(sql, secret)
+    if token is None or token.expires_ms <= ms(now):
+        return ""
+    return token.id
+
+
 def spend(sql: Sql, token_id: str) -> bool:
     """Take one use of a token. Return False if it has none left."""
     return bool(sql("UPDATE tokens SET uses_left = uses_left - 1 WHERE id = ? AND uses_left > 0 RETURNING 1", token_id))

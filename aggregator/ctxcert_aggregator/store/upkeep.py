@@ -87,16 +87,18 @@ def snapshot(store: Path, copy: Path, act: Act) -> None:
 
 
 @transaction
-def recover(sql: Sql, act: Act) -> None:
-    """End all that a restored store can no longer vouch for.
+def recover(sql: Sql, act: Act, last_known_entry: int = 0) -> int:
+    """End all that a restored store can no longer vouch for. Return the last number in the backup's audit log.
 
     Whatever happened after the backup is unknown: a revocation, a failed check, a spent token, a newer record.
     """
-    note(sql, act, "aggregator.restore")
+    last_entry = counters.read(sql, "audit")
     # No fleet issues a record every second, or changes one every millisecond, so these are above any that were lost.
     age = act.now - _SEQUENCE_EPOCH
     counters.raise_to(sql, "record", age // timedelta(seconds=1))
     counters.raise_to(sql, "revision", age // timedelta(milliseconds=1))
+    counters.raise_to(sql, "audit", max(last_known_entry, age // timedelta(seconds=1)))
+    note(sql, act, "aggregator.restore")
     nodes.mark_all_changed(sql)
     records.end(sql, STATUS_STALE, Reason("the store was restored from a backup"), act, "1 = 1")
     for row in sql("SELECT node FROM runs WHERE ending IS NULL"):
@@ -104,3 +106,4 @@ def recover(sql: Sql, act: Act) -> None:
     jobs.delete_all(sql)
     tokens.delete_all(sql)
     series.withdraw_all(sql)
+    return last_entry

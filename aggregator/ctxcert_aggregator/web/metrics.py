@@ -30,6 +30,7 @@ class Gauge(NamedTuple):
 # By name, without the prefix `ctxcert_`.
 METRICS = {
     "build_info": Gauge(("version",), "Always 1."),
+    "ca_expiry_timestamp_seconds": Gauge((), "When the CA that the agents know the aggregator by ends."),
     "nodes": Gauge(("state",), "Agents, by whether they are connected, offline or paused."),
     "cells": Gauge(("profile", "standing"), "Cells, by what their latest record gives."),
     "jobs": Gauge(("state",), "Jobs that are running or queued."),
@@ -109,6 +110,8 @@ def _add_counts(values: _Values, fleet: FleetView) -> None:
 
 def _add_node(values: _Values, view: NodeView) -> None:
     name = _label(view.name)
+    if view.node.HasField("ca_expires_at"):
+        values.add("ca_expiry_timestamp_seconds", view.node.ca_expires_at.seconds)
     for flag in view.node.flags:
         values.add("node_flag", 1, name, flag.code)
     if view.node.HasField("seen_at"):

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import json
 import sys
+from datetime import UTC, datetime
 from pathlib import Path
 
 import click
@@ -14,7 +15,7 @@ from ctxcert_agent.config import Settings, load_settings
 from ctxcert_agent.runs.spool import Spool
 from ctxcert_agent.uplink.credentials import Credentials
 from ctxcert_cli.checks.host import check_cells, check_devices
-from ctxcert_cli.checks.link import check_link
+from ctxcert_cli.checks.link import check_ca, check_link
 from ctxcert_cli.checks.results import PROBLEM, CheckResult, ok, print_results, problem
 from ctxcert_cli.connect.owner import become_owner
 
@@ -55,7 +56,8 @@ def _check_membership(state_dir: Path, settings: Settings | None) -> list[CheckR
     results = []
     if blocked_reason := Spool(state_dir).blocked_reason():
         results.append(problem("spool", blocked_reason, "Free some space."))
-    return results + asyncio.run(check_link(identity))
+    results.append(check_ca(identity, datetime.now(UTC)))
+    return results + asyncio.run(check_link(identity, state_dir))
 
 
 def _as_sentence(clause: str) -> str:

@@ -4,26 +4,42 @@ import asyncio
 import itertools
 from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 
 import grpc
+from cryptography import x509
 
 from ctxcert.rpc.constants import CLOCK_TOLERANCE_S
 from ctxcert.text.times import format_moment
-from ctxcert.trust.identity import CALL_LIMIT_S, Identity
+from ctxcert.trust.handshake import handshake_refusal
+from ctxcert.trust.identity import CA_WARNING, CALL_LIMIT_S, Identity
 from ctxcert.v1.identity_service_pb2 import WhoAmIRequest
 from ctxcert.v1.identity_service_pb2_grpc import IdentityServiceStub
-from ctxcert_cli.checks.results import OK, PROBLEM, WARNING, CheckResult, ok, problem
+from ctxcert_cli.checks.results import OK, PROBLEM, WARNING, CheckResult, ok, problem, warning
 
 _AGGREGATOR = "aggregator"  # the topic of the results that say whether a replica answers
 
 
-async def check_link(identity: Identity) -> list[CheckResult]:
+async def check_link(identity: Identity, folder: Path) -> list[CheckResult]:
     """Call every replica. The agent needs only one, so if one answers, another that does not is only a warning."""
-    by_replica = await asyncio.gather(*(_check_replica(identity.at([address])) for address in identity.addresses))
+    checks = [_check_replica(identity.at([address]), folder) for address in identity.addresses]
+    by_replica = await asyncio.gather(*checks)
     results = list(dict.fromkeys(itertools.chain.from_iterable(by_replica)))
     if any(result.topic == _AGGREGATOR and result.level == OK for result in results):
         return [_outage_as_warning(result) for result in results]
     return results
+
+
+def check_ca(identity: Identity, now: datetime) -> CheckResult:
+    """Say when the CA ends. During a rotation this host trusts two, and either may still be needed."""
+    ends = min(ca.not_valid_after_utc for ca in x509.load_pem_x509_certificates(identity.ca))
+    fix = "Replace it with `ctxcert certs rotate-ca`, through to the step `finish`."
+    if ends < now:
+        text = f"The fleet's CA ended at {format_moment(ends)}."
+        return problem("ca", text, f"{fix} A host that has not moved must then join again.")
+    if ends - now < CA_WARNING:
+        return warning("ca", f"The fleet's CA ends at {format_moment(ends)}, and every link with it.", fix)
+    return ok("ca", f"the fleet's CA lasts until {format_moment(ends)}")
 
 
 def _outage_as_warning(result: CheckResult) -> CheckResult:
@@ -32,12 +48,12 @@ def _outage_as_warning(result: CheckResult) -> CheckResult:
     return result
 
 
-async def _check_replica(identity: Identity) -> list[CheckResult]:
+async def _check_replica(identity: Identity, folder: Path) -> list[CheckResult]:
     try:
         async with identity.channel() as channel:
             answer = await IdentityServiceStub(channel).WhoAmI(WhoAmIRequest(), timeout=CALL_LIMIT_S)
     except grpc.aio.AioRpcError as error:
-        return [_explain_failure(identity, error)]
+        return [await _explain_failure(identity, folder, error)]
     until = format_moment(identity.certificate.not_valid_after_utc)
     return [
         ok(_AGGREGATOR, f"{identity.address} runs ctxcert {answer.version}"),
@@ -46,7 +62,7 @@ async def _check_replica(identity: Identity) -> list[CheckResult]:
     ]
 
 
-def _explain_failure(identity: Identity, error: grpc.aio.AioRpcError) -> CheckResult:
+async def _explain_failure(identity: Identity, folder: Path, error: grpc.aio.AioRpcError) -> CheckResult:
     details = error.details() or ""
     rejoin = f"Join again with a token from `ctxcert token create --name {identity.name}`."
     if error.code() == grpc.StatusCode.UNAUTHENTICATED:
@@ -57,6 +73,8 @@ def _explain_failure(identity: Identity, error: grpc.aio.AioRpcError) -> CheckRe
         until = format_moment(certificate.not_valid_after_utc)
         text = f"This host's clock says {format_moment(now)}, and its identity lasts until {until}."
         return problem("tls", text, f"Set the clock, if it is wrong. Otherwise: {rejoin}")
+    if refusal := await handshake_refusal(identity, folder):
+        details = f"no TLS handshake: {refusal}"
     # gRPC gives a failed handshake and a closed port the same code, so only its own text tells them apart.
     if "handshake" in details.lower():
         fix = f"Check this host's clock, and that the address is this fleet's. If it was set up afresh: {rejoin}"

@@ -76,3 +76,20 @@ def list_keys(**options: Any) -> None:
 def rotate_key(**options: Any) -> None:
     """Sign new records with a new key. The old key vouches for it, and older records stay verifiable."""
     run_action("ctxcert_cli.actions.certs.manage:rotate_key", options)
+
+
+@certs.command(
+    name="rotate-ca",
+    epilog="""\b
+Examples:
+  ctxcert certs rotate-ca start     # make a new CA; members move to it by themselves
+  ctxcert certs rotate-ca           # show who has not moved yet
+  ctxcert certs rotate-ca switch    # use only the new CA
+  ctxcert certs rotate-ca finish    # forget the old one; until then, `undo` takes a step back""",
+)
+@click.argument("step", type=click.Choice(["start", "switch", "finish", "undo"]), required=False)
+@click.option("--force", is_flag=True, help="Switch or finish although members that have not moved are locked out.")
+@admin_options
+def rotate_ca(**options: Any) -> None:
+    """Replace the fleet's TLS certificate authority, without joining the hosts again. With no step, change nothing."""
+    run_action("ctxcert_cli.actions.certs.rotate_ca:rotate_ca", options)

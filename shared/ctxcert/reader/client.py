@@ -20,6 +20,7 @@ from ctxcert.rpc.addresses import normal_address
 from ctxcert.system import state
 from ctxcert.trust import signing
 from ctxcert.trust.identity import load_identity
+from ctxcert.trust.renewal import Renewer
 from ctxcert.v1.answer_pb2 import Answer
 from ctxcert.v1.certificate_service_pb2 import PickRequest, PickResponse, Query
 from ctxcert.v1.certificate_service_pb2_grpc import CertificateServiceStub
@@ -67,6 +68,7 @@ class Client:
         self._socket = Path(socket or state.RUN_DIR / state.AGENT_SOCKET).absolute()
         self._identity = Path(identity) if identity else None
         self._addresses = [normal_address(address) for address in addresses]
+        self._renewer = Renewer()
         self._node = node
         self._timeout_s = timeout_s
         self._keys = Path(keys) if keys else self._socket.with_name(state.KEYS_FILE)
@@ -140,7 +142,10 @@ class Client:
             return dialling.call([f"unix:{self._socket}"], None, rpc, self._timeout_s)
         identity = load_identity(self._identity, "run `ctxcert login`")  # each time, since it is renewed in place
         addresses = self._addresses or identity.addresses
-        return dialling.call(addresses, identity.credentials, rpc, self._timeout_s)
+        deadline = time.monotonic() + self._timeout_s
+        reply = dialling.call(addresses, identity.credentials, rpc, self._timeout_s)
+        self._renewer.look_if_due(identity.at(addresses), self._identity, deadline)
+        return reply
 
 
 def choice_of(picked: PickResponse, request: PickRequest, keys: signing.Keys, floors: Floors) -> Choice:

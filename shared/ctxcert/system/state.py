@@ -1,6 +1,7 @@
 """State directories: one owner at a time, and files that are whole or absent after any crash."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import tempfile
@@ -16,6 +17,8 @@ LONGEST_SOCKET_PATH = 100
 IDENTITY_FILE = "identity.pem"  # the key and its certificate, so that one rename replaces both
 NODE_FILE = "node.json"  # in an agent's state directory
 KEYS_FILE = "keys.pem"  # beside an agent's socket
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
+_NEARLY_FULL_BYTES = 1 << 20
 
 
 @contextlib.contextmanager
@@ -25,6 +28,7 @@ def own(state_dir: Path) -> Iterator[None]:
         state_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
         lock = (state_dir / "lock").open("w")
     except OSError as error:
+        check_disk(state_dir, error)
         raise ConfigError(f"cannot use the state directory {state_dir}: {error.strerror}") from None
     with lock:
         try:
@@ -32,6 +36,28 @@ def own(state_dir: Path) -> Iterator[None]:
         except BlockingIOError:
             raise CannotMeasure(f"another ctxcert is using {state_dir}", "stop it or wait for it to finish") from None
         yield
+
+
+def check_disk(path: Path, error: OSError | None = None) -> None:
+    """After a failure to write at a path, raise CannotMeasure if its disk is at fault.
+
+    systemd starts a service again after that error, and never after a ConfigError.
+    """
+    path = path.absolute()
+    existing = next(each for each in (path, *path.parents) if os.path.exists(each)).resolve()  # noqa: PTH110 - Path.exists raises where it may not look
+    usage = os.statvfs(existing)
+    if usage.f_flag & os.ST_RDONLY:
+        problem = "is read-only"
+    elif usage.f_blocks and usage.f_bavail * usage.f_frsize < _NEARLY_FULL_BYTES:
+        problem = "is full"
+    elif usage.f_files and not usage.f_favail:
+        problem = "is full, with no room for another file"
+    elif error and error.errno in _DISK_ERRORS:
+        problem = f"fails ({error.strerror})"
+    else:
+        return
+    disk = next(each for each in (existing, *existing.parents) if os.path.ismount(each))
+    raise CannotMeasure(f"cannot write to {path}: the disk at {disk} {problem}", "fix that and start again") from None
 
 
 @contextlib.contextmanager

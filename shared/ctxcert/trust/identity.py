@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import grpc
@@ -15,12 +15,13 @@ from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKey
 from ctxcert.errors import ConfigError
 from ctxcert.rpc.options import tls_options
 from ctxcert.system.state import IDENTITY_FILE, write_durably
-from ctxcert.v1.identity_service_pb2 import RenewRequest
+from ctxcert.v1.identity_service_pb2 import Grant, RenewRequest, WhoAmIResponse
 from ctxcert.v1.identity_service_pb2_grpc import IdentityServiceStub
 
 _ADDRESS_FILE = "address"
 _CA_FILE = "ca.pem"
 CALL_LIMIT_S = 20
+CA_WARNING = timedelta(days=180)  # how long before the CA ends that is reported. A rotation waits for every member
 
 
 def new_key() -> ec.EllipticCurvePrivateKey:
@@ -34,8 +35,8 @@ def key_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
     )
 
 
-def read_key(pem: bytes) -> ec.EllipticCurvePrivateKey:
-    key = serialization.load_pem_private_key(pem, None)
+def read_key(pem: bytes, password: bytes | None = None) -> ec.EllipticCurvePrivateKey:
+    key = serialization.load_pem_private_key(pem, password)
     if not isinstance(key, ec.EllipticCurvePrivateKey):
         raise ValueError("it is not an elliptic-curve key")
     return key
@@ -45,6 +46,10 @@ def signing_request(key: ec.EllipticCurvePrivateKey) -> str:
     """Return a certificate signing request as PEM. It has no subject, since the aggregator decides that."""
     request = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([])).sign(key, hashes.SHA256())
     return request.public_bytes(serialization.Encoding.PEM).decode()
+
+
+def renew_request(key: ec.EllipticCurvePrivateKey) -> RenewRequest:
+    return RenewRequest(signing_request=signing_request(key), saves_cas=True)
 
 
 def pin_of(key: CertificatePublicKeyTypes) -> str:
@@ -77,7 +82,7 @@ class Identity:
     """All that a node or a user needs to call the aggregator."""
 
     address: str  # of the aggregator
-    ca: bytes
+    ca: bytes  # the certificates of the CAs that it trusts. There are two during a rotation
     pem: bytes  # the private key and its certificate
     fallbacks: tuple[str, ...] = ()  # the addresses of its other replicas
 
@@ -117,6 +122,21 @@ class Identity:
         write_durably(folder / _CA_FILE, self.ca)
         write_durably(folder / IDENTITY_FILE, self.pem)
 
+    def needs_renewal(self, seen_as: WhoAmIResponse) -> bool:
+        """Return whether to renew, by the aggregator's clock and its CAs. Release 0.2.0 names no CAs."""
+        has_other_cas = seen_as.trusted_cas.encode() not in (b"", self.ca)
+        return seen_as.ca_is_retiring or has_other_cas or is_due(self.certificate, seen_as.sent_at.ToDatetime(UTC))
+
+    def save_renewal(self, folder: Path, key: ec.EllipticCurvePrivateKey, grant: Grant) -> "Identity":
+        """Save a grant for a new key, and return the new identity.
+
+        The CAs are saved first, so whoever shows an identity from a new CA is known to trust that CA.
+        """
+        renewed = replace(self, ca=grant.trusted_cas.encode() or self.ca, pem=key_pem(key) + grant.certificate.encode())
+        write_durably(folder / _CA_FILE, renewed.ca)
+        write_durably(folder / IDENTITY_FILE, renewed.pem)
+        return renewed
+
     async def renewed(self, folder: Path) -> "Identity":
         """Get a certificate for a new key, save it and return the new identity.
 
@@ -124,11 +144,8 @@ class Identity:
         """
         key = new_key()
         async with self.channel() as channel:
-            request = RenewRequest(signing_request=signing_request(key))
-            grant = await IdentityServiceStub(channel).Renew(request, timeout=CALL_LIMIT_S)
-        renewed = replace(self, pem=key_pem(key) + grant.certificate.encode())
-        write_durably(folder / IDENTITY_FILE, renewed.pem)
-        return renewed
+            grant = await IdentityServiceStub(channel).Renew(renew_request(key), timeout=CALL_LIMIT_S)
+        return self.save_renewal(folder, key, grant)
 
 
 def load_identity(folder: Path, fix: str) -> Identity:

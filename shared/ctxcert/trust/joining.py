@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+import tenacity
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
@@ -20,8 +21,10 @@ from ctxcert.system.state import write_durably
 from ctxcert.text.times import format_moment
 from ctxcert.trust import identity as identities
 from ctxcert.trust.identity import CALL_LIMIT_S, Identity
-from ctxcert.v1.identity_service_pb2 import JoinRequest
+from ctxcert.v1.identity_service_pb2 import Grant, JoinRequest
 from ctxcert.v1.identity_service_pb2_grpc import IdentityServiceStub
+
+_PATIENCE_S = 60  # how long to try again while the aggregator says that too many are joining
 
 
 @dataclass(frozen=True)
@@ -61,19 +64,35 @@ async def join(token: JoinString, name: str, folder: Path, *, as_agent: bool) ->
         request = JoinRequest(
             secret=token.secret, name=name, signing_request=identities.signing_request(key), as_agent=as_agent
         )
-        async with identities.tls_channel(token.address, ca) as channel:
-            grant = await IdentityServiceStub(channel).Join(request, timeout=CALL_LIMIT_S)
+        grant = await _ask_to_join(token.address, ca, request)
         pem = identities.key_pem(key) + grant.certificate.encode()
-        identity = Identity(address=grant.address, ca=ca, pem=pem, fallbacks=tuple(grant.fallbacks))
+        trusted = grant.trusted_cas.encode() or ca
+        identity = Identity(address=grant.address, ca=trusted, pem=pem, fallbacks=tuple(grant.fallbacks))
         identity.save(folder)
         pending.unlink()
     except OSError as error:
         raise CannotMeasure(f"cannot write to {folder}: {error.strerror}", "fix that and join again") from None
     except grpc.aio.AioRpcError as error:
-        if error.code() in NO_ANSWER:
+        if error.code() in NO_ANSWER or _says_too_many(error):
             raise CannotMeasure(f"could not join at {token.address}: {error.details()}") from None
         raise ConfigError(f"the aggregator refused: {error.details()}") from None
     return identity
+
+
+def _says_too_many(error: BaseException) -> bool:
+    return isinstance(error, grpc.aio.AioRpcError) and error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+@tenacity.retry(
+    retry=tenacity.retry_if_exception(_says_too_many),
+    wait=tenacity.wait_random_exponential(max=10),
+    stop=tenacity.stop_after_delay(_PATIENCE_S),
+    reraise=True,
+)
+async def _ask_to_join(address: str, ca: bytes, request: JoinRequest) -> Grant:
+    async with identities.tls_channel(address, ca) as channel:
+        grant: Grant = await IdentityServiceStub(channel).Join(request, timeout=CALL_LIMIT_S)
+    return grant
 
 
 def _pinned_ca(token: JoinString) -> bytes:

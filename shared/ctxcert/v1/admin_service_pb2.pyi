@@ -23,6 +23,70 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _CaStep:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CaStepEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CaStep.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CA_STEP_UNSPECIFIED: _CaStep.ValueType  # 0
+    """Change nothing."""
+    CA_STEP_START: _CaStep.ValueType  # 1
+    """Make a new CA, and move the members to it."""
+    CA_STEP_SWITCH: _CaStep.ValueType  # 2
+    """Use only the new CA."""
+    CA_STEP_FINISH: _CaStep.ValueType  # 3
+    """Forget the CA that is no longer used. This cannot be undone."""
+    CA_STEP_UNDO: _CaStep.ValueType  # 4
+    """Take back a switch, or else a start."""
+
+class CaStep(_CaStep, metaclass=_CaStepEnumTypeWrapper):
+    """A step in a rotation of the CA."""
+
+CA_STEP_UNSPECIFIED: CaStep.ValueType  # 0
+"""Change nothing."""
+CA_STEP_START: CaStep.ValueType  # 1
+"""Make a new CA, and move the members to it."""
+CA_STEP_SWITCH: CaStep.ValueType  # 2
+"""Use only the new CA."""
+CA_STEP_FINISH: CaStep.ValueType  # 3
+"""Forget the CA that is no longer used. This cannot be undone."""
+CA_STEP_UNDO: CaStep.ValueType  # 4
+"""Take back a switch, or else a start."""
+Global___CaStep: _TypeAlias = CaStep  # noqa: Y015
+
+class _CaPhase:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CaPhaseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CaPhase.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CA_PHASE_UNSPECIFIED: _CaPhase.ValueType  # 0
+    """Never sent."""
+    CA_PHASE_STEADY: _CaPhase.ValueType  # 1
+    """There is one CA."""
+    CA_PHASE_STARTED: _CaPhase.ValueType  # 2
+    """Both CAs are accepted, and members move to the new one. The aggregator is still known by the old one."""
+    CA_PHASE_SWITCHED: _CaPhase.ValueType  # 3
+    """Only the new CA is used. The old one is kept, so that this can be undone."""
+    CA_PHASE_UNDONE: _CaPhase.ValueType  # 4
+    """Both CAs are accepted, and members move back to the old one."""
+
+class CaPhase(_CaPhase, metaclass=_CaPhaseEnumTypeWrapper):
+    """How far a rotation of the CA has come."""
+
+CA_PHASE_UNSPECIFIED: CaPhase.ValueType  # 0
+"""Never sent."""
+CA_PHASE_STEADY: CaPhase.ValueType  # 1
+"""There is one CA."""
+CA_PHASE_STARTED: CaPhase.ValueType  # 2
+"""Both CAs are accepted, and members move to the new one. The aggregator is still known by the old one."""
+CA_PHASE_SWITCHED: CaPhase.ValueType  # 3
+"""Only the new CA is used. The old one is kept, so that this can be undone."""
+CA_PHASE_UNDONE: CaPhase.ValueType  # 4
+"""Both CAs are accepted, and members move back to the old one."""
+Global___CaPhase: _TypeAlias = CaPhase  # noqa: Y015
+
 class _NodeState:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -195,6 +259,70 @@ class RevokeTokenRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RevokeTokenRequest: _TypeAlias = RevokeTokenRequest  # noqa: Y015
+
+@_typing.final
+class RotateCaRequest(_message.Message):
+    """Which step to take."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: _builtins.int
+    FORCE_FIELD_NUMBER: _builtins.int
+    step: Global___CaStep.ValueType
+    """The step."""
+    force: _builtins.bool
+    """Switch or finish although that locks out the members that have not moved."""
+    def __init__(
+        self,
+        *,
+        step: Global___CaStep.ValueType = ...,
+        force: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["force", b"force", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RotateCaRequest: _TypeAlias = RotateCaRequest  # noqa: Y015
+
+@_typing.final
+class CaRotation(_message.Message):
+    """The state of the fleet's CA."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PHASE_FIELD_NUMBER: _builtins.int
+    PIN_FIELD_NUMBER: _builtins.int
+    EXPIRES_AT_FIELD_NUMBER: _builtins.int
+    NOT_MOVED_FIELD_NUMBER: _builtins.int
+    phase: Global___CaPhase.ValueType
+    """The phase."""
+    pin: _builtins.str
+    """The pin of the CA that the aggregator is known by, as in a join string."""
+    @_builtins.property
+    def expires_at(self) -> _timestamp_pb2.Timestamp:
+        """When that CA ends."""
+
+    @_builtins.property
+    def not_moved(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The members whose identity has not ended and is from a CA that the fleet is leaving or has left, by name."""
+
+    def __init__(
+        self,
+        *,
+        phase: Global___CaPhase.ValueType = ...,
+        pin: _builtins.str = ...,
+        expires_at: _timestamp_pb2.Timestamp | None = ...,
+        not_moved: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expires_at", b"expires_at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expires_at", b"expires_at", "not_moved", b"not_moved", "phase", b"phase", "pin", b"pin"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CaRotation: _TypeAlias = CaRotation  # noqa: Y015
 
 @_typing.final
 class Selector(_message.Message):
@@ -377,6 +505,7 @@ class Node(_message.Message):
     JOBS_FIELD_NUMBER: _builtins.int
     FLAGS_FIELD_NUMBER: _builtins.int
     IDENTITY_EXPIRES_AT_FIELD_NUMBER: _builtins.int
+    CA_EXPIRES_AT_FIELD_NUMBER: _builtins.int
     SPOT_CHECKS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name in its identity."""
@@ -411,6 +540,10 @@ class Node(_message.Message):
         """When its latest identity ends."""
 
     @_builtins.property
+    def ca_expires_at(self) -> _timestamp_pb2.Timestamp:
+        """When the CA that it knows the aggregator by ends."""
+
+    @_builtins.property
     def spot_checks(self) -> _containers.RepeatedCompositeFieldContainer[Global___SpotCheckStatus]:
         """The spot checks of each cell that has been confirmed."""
 
@@ -428,11 +561,12 @@ class Node(_message.Message):
         jobs: _abc.Iterable[Global___Job] | None = ...,
         flags: _abc.Iterable[_certificate_pb2.Flag] | None = ...,
         identity_expires_at: _timestamp_pb2.Timestamp | None = ...,
+        ca_expires_at: _timestamp_pb2.Timestamp | None = ...,
         spot_checks: _abc.Iterable[Global___SpotCheckStatus] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["identity_expires_at", b"identity_expires_at", "seen_at", b"seen_at"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ca_expires_at", b"ca_expires_at", "identity_expires_at", b"identity_expires_at", "seen_at", b"seen_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cells", b"cells", "connected", b"connected", "flags", b"flags", "identity_expires_at", b"identity_expires_at", "jobs", b"jobs", "labels", b"labels", "name", b"name", "role", b"role", "seen_at", b"seen_at", "spot_checks", b"spot_checks", "state", b"state", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ca_expires_at", b"ca_expires_at", "cells", b"cells", "connected", b"connected", "flags", b"flags", "identity_expires_at", b"identity_expires_at", "jobs", b"jobs", "labels", b"labels", "name", b"name", "role", b"role", "seen_at", b"seen_at", "spot_checks", b"spot_checks", "state", b"state", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

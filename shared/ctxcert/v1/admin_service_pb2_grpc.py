@@ -44,6 +44,11 @@ class AdminServiceStub:
                 request_serializer=ctxcert_dot_v1_dot_admin__service__pb2.CreateTokenRequest.SerializeToString,
                 response_deserializer=ctxcert_dot_v1_dot_admin__service__pb2.Token.FromString,
                 _registered_method=True)
+        self.RotateCa = channel.unary_unary(
+                '/ctxcert.v1.AdminService/RotateCa',
+                request_serializer=ctxcert_dot_v1_dot_admin__service__pb2.RotateCaRequest.SerializeToString,
+                response_deserializer=ctxcert_dot_v1_dot_admin__service__pb2.CaRotation.FromString,
+                _registered_method=True)
         self.ListTokens = channel.unary_unary(
                 '/ctxcert.v1.AdminService/ListTokens',
                 request_serializer=ctxcert_dot_v1_dot_admin__service__pb2.ListTokensRequest.SerializeToString,
@@ -118,6 +123,13 @@ class AdminServiceServicer:
 
     def CreateToken(self, request, context):
         """Makes a join string.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RotateCa(self, request, context):
+        """Takes one step in replacing the fleet's TLS certificate authority, or only says how far that has come.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -222,6 +234,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     request_deserializer=ctxcert_dot_v1_dot_admin__service__pb2.CreateTokenRequest.FromString,
                     response_serializer=ctxcert_dot_v1_dot_admin__service__pb2.Token.SerializeToString,
             ),
+            'RotateCa': grpc.unary_unary_rpc_method_handler(
+                    servicer.RotateCa,
+                    request_deserializer=ctxcert_dot_v1_dot_admin__service__pb2.RotateCaRequest.FromString,
+                    response_serializer=ctxcert_dot_v1_dot_admin__service__pb2.CaRotation.SerializeToString,
+            ),
             'ListTokens': grpc.unary_unary_rpc_method_handler(
                     servicer.ListTokens,
                     request_deserializer=ctxcert_dot_v1_dot_admin__service__pb2.ListTokensRequest.FromString,
@@ -317,6 +334,33 @@ class AdminService:
             '/ctxcert.v1.AdminService/CreateToken',
             ctxcert_dot_v1_dot_admin__service__pb2.CreateTokenRequest.SerializeToString,
             ctxcert_dot_v1_dot_admin__service__pb2.Token.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RotateCa(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ctxcert.v1.AdminService/RotateCa',
+            ctxcert_dot_v1_dot_admin__service__pb2.RotateCaRequest.SerializeToString,
+            ctxcert_dot_v1_dot_admin__service__pb2.CaRotation.FromString,
             options,
             channel_credentials,
             insecure,

@@ -40,6 +40,8 @@ class AdminServiceStub:
     def __new__(cls, channel: _aio.Channel) -> AdminServiceAsyncStub: ...
     CreateToken: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.CreateTokenRequest, _admin_service_pb2.Token]
     """Makes a join string."""
+    RotateCa: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.RotateCaRequest, _admin_service_pb2.CaRotation]
+    """Takes one step in replacing the fleet's TLS certificate authority, or only says how far that has come."""
     ListTokens: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.ListTokensRequest, _admin_service_pb2.ListTokensResponse]
     """Lists the tokens that can still be used, without their secrets."""
     RevokeToken: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.RevokeTokenRequest, _admin_service_pb2.Token]
@@ -76,6 +78,8 @@ class AdminServiceAsyncStub(AdminServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     CreateToken: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.CreateTokenRequest, _admin_service_pb2.Token]  # type: ignore[assignment]
     """Makes a join string."""
+    RotateCa: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.RotateCaRequest, _admin_service_pb2.CaRotation]  # type: ignore[assignment]
+    """Takes one step in replacing the fleet's TLS certificate authority, or only says how far that has come."""
     ListTokens: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.ListTokensRequest, _admin_service_pb2.ListTokensResponse]  # type: ignore[assignment]
     """Lists the tokens that can still be used, without their secrets."""
     RevokeToken: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.RevokeTokenRequest, _admin_service_pb2.Token]  # type: ignore[assignment]
@@ -115,6 +119,14 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_service_pb2.Token, _abc.Awaitable[_admin_service_pb2.Token]]:
         """Makes a join string."""
+
+    @_abc_1.abstractmethod
+    def RotateCa(
+        self,
+        request: _admin_service_pb2.RotateCaRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_service_pb2.CaRotation, _abc.Awaitable[_admin_service_pb2.CaRotation]]:
+        """Takes one step in replacing the fleet's TLS certificate authority, or only says how far that has come."""
 
     @_abc_1.abstractmethod
     def ListTokens(

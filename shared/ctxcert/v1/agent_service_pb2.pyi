@@ -370,8 +370,11 @@ class AggregatorMessage(_message.Message):
     ACK_FIELD_NUMBER: _builtins.int
     STOP_RUN_ID_FIELD_NUMBER: _builtins.int
     WELCOME_FIELD_NUMBER: _builtins.int
+    CHECK_IDENTITY_FIELD_NUMBER: _builtins.int
     stop_run_id: _builtins.str
     """The id of a run whose remaining turns are no longer wanted. The agent still sends its end."""
+    check_identity: _builtins.bool
+    """The fleet's CAs have changed. The agent calls WhoAmI, and renews its identity if that says so."""
     @_builtins.property
     def lease(self) -> Global___Lease:
         """Work to do."""
@@ -391,12 +394,13 @@ class AggregatorMessage(_message.Message):
         ack: Global___Ack | None = ...,
         stop_run_id: _builtins.str = ...,
         welcome: Global___Welcome | None = ...,
+        check_identity: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "body", b"body", "lease", b"lease", "stop_run_id", b"stop_run_id", "welcome", b"welcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "body", b"body", "check_identity", b"check_identity", "lease", b"lease", "stop_run_id", b"stop_run_id", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "body", b"body", "lease", b"lease", "stop_run_id", b"stop_run_id", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "body", b"body", "check_identity", b"check_identity", "lease", b"lease", "stop_run_id", b"stop_run_id", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["lease", "ack", "stop_run_id", "welcome"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["lease", "ack", "stop_run_id", "welcome", "check_identity"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 

@@ -25,25 +25,25 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!ctxcert/v1/identity_service.proto\x12\nctxcert.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"V\n\x0bJoinRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x17\n\x0fsigning_request\x18\x03 \x01(\t\x12\x10\n\x08\x61s_agent\x18\x04 \x01(\x08\"\'\n\x0cRenewRequest\x12\x17\n\x0fsigning_request\x18\x01 \x01(\t\"@\n\x05Grant\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x11\n\tfallbacks\x18\x03 \x03(\t\"\x0f\n\rWhoAmIRequest\"|\n\x0eWhoAmIResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1e\n\x04role\x18\x02 \x01(\x0e\x32\x10.ctxcert.v1.Role\x12+\n\x07sent_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07version\x18\x04 \x01(\t*M\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0e\n\nROLE_AGENT\x10\x01\x12\x0f\n\x0bROLE_READER\x10\x02\x12\x0e\n\nROLE_ADMIN\x10\x03\x32\xbc\x01\n\x0fIdentityService\x12\x32\n\x04Join\x12\x17.ctxcert.v1.JoinRequest\x1a\x11.ctxcert.v1.Grant\x12\x34\n\x05Renew\x12\x18.ctxcert.v1.RenewRequest\x1a\x11.ctxcert.v1.Grant\x12?\n\x06WhoAmI\x12\x19.ctxcert.v1.WhoAmIRequest\x1a\x1a.ctxcert.v1.WhoAmIResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!ctxcert/v1/identity_service.proto\x12\nctxcert.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"V\n\x0bJoinRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x17\n\x0fsigning_request\x18\x03 \x01(\t\x12\x10\n\x08\x61s_agent\x18\x04 \x01(\x08\";\n\x0cRenewRequest\x12\x17\n\x0fsigning_request\x18\x01 \x01(\t\x12\x12\n\tsaves_cas\x18\xdc\x01 \x01(\x08\"V\n\x05Grant\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x11\n\tfallbacks\x18\x03 \x03(\t\x12\x14\n\x0btrusted_cas\x18\xdc\x01 \x01(\t\"\x0f\n\rWhoAmIRequest\"\xab\x01\n\x0eWhoAmIResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1e\n\x04role\x18\x02 \x01(\x0e\x32\x10.ctxcert.v1.Role\x12+\n\x07sent_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07version\x18\x04 \x01(\t\x12\x14\n\x0btrusted_cas\x18\xdc\x01 \x01(\t\x12\x17\n\x0e\x63\x61_is_retiring\x18\xdd\x01 \x01(\x08*M\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0e\n\nROLE_AGENT\x10\x01\x12\x0f\n\x0bROLE_READER\x10\x02\x12\x0e\n\nROLE_ADMIN\x10\x03\x32\xbc\x01\n\x0fIdentityService\x12\x32\n\x04Join\x12\x17.ctxcert.v1.JoinRequest\x1a\x11.ctxcert.v1.Grant\x12\x34\n\x05Renew\x12\x18.ctxcert.v1.RenewRequest\x1a\x11.ctxcert.v1.Grant\x12?\n\x06WhoAmI\x12\x19.ctxcert.v1.WhoAmIRequest\x1a\x1a.ctxcert.v1.WhoAmIResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ctxcert.v1.identity_service_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ROLE']._serialized_start=420
-  _globals['_ROLE']._serialized_end=497
+  _globals['_ROLE']._serialized_start=510
+  _globals['_ROLE']._serialized_end=587
   _globals['_JOINREQUEST']._serialized_start=82
   _globals['_JOINREQUEST']._serialized_end=168
   _globals['_RENEWREQUEST']._serialized_start=170
-  _globals['_RENEWREQUEST']._serialized_end=209
-  _globals['_GRANT']._serialized_start=211
-  _globals['_GRANT']._serialized_end=275
-  _globals['_WHOAMIREQUEST']._serialized_start=277
-  _globals['_WHOAMIREQUEST']._serialized_end=292
-  _globals['_WHOAMIRESPONSE']._serialized_start=294
-  _globals['_WHOAMIRESPONSE']._serialized_end=418
-  _globals['_IDENTITYSERVICE']._serialized_start=500
-  _globals['_IDENTITYSERVICE']._serialized_end=688
+  _globals['_RENEWREQUEST']._serialized_end=229
+  _globals['_GRANT']._serialized_start=231
+  _globals['_GRANT']._serialized_end=317
+  _globals['_WHOAMIREQUEST']._serialized_start=319
+  _globals['_WHOAMIREQUEST']._serialized_end=334
+  _globals['_WHOAMIRESPONSE']._serialized_start=337
+  _globals['_WHOAMIRESPONSE']._serialized_end=508
+  _globals['_IDENTITYSERVICE']._serialized_start=590
+  _globals['_IDENTITYSERVICE']._serialized_end=778
 # @@protoc_insertion_point(module_scope)

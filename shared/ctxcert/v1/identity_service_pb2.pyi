@@ -89,16 +89,20 @@ class RenewRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SIGNING_REQUEST_FIELD_NUMBER: _builtins.int
+    SAVES_CAS_FIELD_NUMBER: _builtins.int
     signing_request: _builtins.str
     """A PEM signing request. Only its key is used."""
+    saves_cas: _builtins.bool
+    """True when the caller saves the grant's `trusted_cas`. Only such a caller is moved to a new CA."""
     def __init__(
         self,
         *,
         signing_request: _builtins.str = ...,
+        saves_cas: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["signing_request", b"signing_request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["saves_cas", b"saves_cas", "signing_request", b"signing_request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -113,10 +117,13 @@ class Grant(_message.Message):
     CERTIFICATE_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     FALLBACKS_FIELD_NUMBER: _builtins.int
+    TRUSTED_CAS_FIELD_NUMBER: _builtins.int
     certificate: _builtins.str
     """The X.509 certificate, as PEM."""
     address: _builtins.str
     """Where to use it, as host and port."""
+    trusted_cas: _builtins.str
+    """The CAs to trust from now on, as PEM. There are two during a rotation. Save them before the certificate."""
     @_builtins.property
     def fallbacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The other replicas, for when that one does not answer."""
@@ -127,10 +134,11 @@ class Grant(_message.Message):
         certificate: _builtins.str = ...,
         address: _builtins.str = ...,
         fallbacks: _abc.Iterable[_builtins.str] | None = ...,
+        trusted_cas: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "certificate", b"certificate", "fallbacks", b"fallbacks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "certificate", b"certificate", "fallbacks", b"fallbacks", "trusted_cas", b"trusted_cas"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -163,12 +171,18 @@ class WhoAmIResponse(_message.Message):
     ROLE_FIELD_NUMBER: _builtins.int
     SENT_AT_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    TRUSTED_CAS_FIELD_NUMBER: _builtins.int
+    CA_IS_RETIRING_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The caller's name."""
     role: Global___Role.ValueType
     """The caller's role."""
     version: _builtins.str
     """The aggregator's version of ctxcert."""
+    trusted_cas: _builtins.str
+    """The CAs to trust, as PEM. A caller that holds others should renew."""
+    ca_is_retiring: _builtins.bool
+    """True when the caller's identity is from a CA that the fleet is leaving. It should renew."""
     @_builtins.property
     def sent_at(self) -> _timestamp_pb2.Timestamp:
         """The aggregator's clock."""
@@ -180,10 +194,12 @@ class WhoAmIResponse(_message.Message):
         role: Global___Role.ValueType = ...,
         sent_at: _timestamp_pb2.Timestamp | None = ...,
         version: _builtins.str = ...,
+        trusted_cas: _builtins.str = ...,
+        ca_is_retiring: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sent_at", b"sent_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "role", b"role", "sent_at", b"sent_at", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ca_is_retiring", b"ca_is_retiring", "name", b"name", "role", b"role", "sent_at", b"sent_at", "trusted_cas", b"trusted_cas", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

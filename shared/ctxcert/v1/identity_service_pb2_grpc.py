@@ -72,7 +72,7 @@ class IdentityServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def WhoAmI(self, request, context):
-        """Says who the aggregator takes the caller for.
+        """Says who the aggregator takes the caller for. It also notes the caller's CA, which a rotation of the CA waits for.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

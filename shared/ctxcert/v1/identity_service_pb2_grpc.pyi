@@ -40,7 +40,7 @@ class IdentityServiceStub:
     Renew: _grpc.UnaryUnaryMultiCallable[_identity_service_pb2.RenewRequest, _identity_service_pb2.Grant]
     """Gives the caller a new identity with the same name and role."""
     WhoAmI: _grpc.UnaryUnaryMultiCallable[_identity_service_pb2.WhoAmIRequest, _identity_service_pb2.WhoAmIResponse]
-    """Says who the aggregator takes the caller for."""
+    """Says who the aggregator takes the caller for. It also notes the caller's CA, which a rotation of the CA waits for."""
 
 @_typing.type_check_only
 class IdentityServiceAsyncStub(IdentityServiceStub):
@@ -54,7 +54,7 @@ class IdentityServiceAsyncStub(IdentityServiceStub):
     Renew: _aio.UnaryUnaryMultiCallable[_identity_service_pb2.RenewRequest, _identity_service_pb2.Grant]  # type: ignore[assignment]
     """Gives the caller a new identity with the same name and role."""
     WhoAmI: _aio.UnaryUnaryMultiCallable[_identity_service_pb2.WhoAmIRequest, _identity_service_pb2.WhoAmIResponse]  # type: ignore[assignment]
-    """Says who the aggregator takes the caller for."""
+    """Says who the aggregator takes the caller for. It also notes the caller's CA, which a rotation of the CA waits for."""
 
 class IdentityServiceServicer(metaclass=_abc_1.ABCMeta):
     """How a caller gets and keeps the TLS identity that every other call needs."""
@@ -83,6 +83,6 @@ class IdentityServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _identity_service_pb2.WhoAmIRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_identity_service_pb2.WhoAmIResponse, _abc.Awaitable[_identity_service_pb2.WhoAmIResponse]]:
-        """Says who the aggregator takes the caller for."""
+        """Says who the aggregator takes the caller for. It also notes the caller's CA, which a rotation of the CA waits for."""
 
 def add_IdentityServiceServicer_to_server(servicer: IdentityServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

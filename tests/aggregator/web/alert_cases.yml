@@ -57,3 +57,15 @@ tests:
       - expr: count(ALERTS{alertstate="firing"})
         eval_time: 2h
         exp_samples: [{ labels: "{}", value: 5 }]
+  # The CA ends 180 days and an hour after the start. Both replicas say so.
+  - interval: 5m
+    input_series:
+      - { series: 'ctxcert_ca_expiry_timestamp_seconds{instance="a"}', values: "15555600x36" }
+      - { series: 'ctxcert_ca_expiry_timestamp_seconds{instance="b"}', values: "15555600x36" }
+    promql_expr_test:
+      - expr: count(ALERTS{alertname="CtxcertCaExpiring"})
+        eval_time: 55m
+        exp_samples: []
+      - expr: count(ALERTS{alertname="CtxcertCaExpiring",alertstate="firing"})
+        eval_time: 130m
+        exp_samples: [{ labels: "{}", value: 1 }]

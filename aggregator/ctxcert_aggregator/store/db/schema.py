@@ -229,11 +229,25 @@ MIGRATIONS = {
         "CREATE INDEX records_by_profile ON records (node, cell_id, profile_name, sequence)",
         "DROP INDEX latest_records_by_cell",
     ),
+    "rotate_the_ca": (
+        # One row. The next CA exists only during a rotation. Certificates are PEM, and keys are encrypted.
+        """CREATE TABLE authorities (
+            id INTEGER PRIMARY KEY,
+            phase INTEGER NOT NULL,
+            certificate BLOB NOT NULL,
+            private BLOB NOT NULL,
+            next_certificate BLOB,
+            next_private BLOB
+        )""",
+        # The name of the CA whose identity the member last showed. Empty means the fleet's first CA.
+        "ALTER TABLE nodes ADD COLUMN ca TEXT NOT NULL DEFAULT ''",
+    ),
 }
 
 # Each table's primary key. A table comes after those that it refers to.
 TABLES = {
     "counters": "name",
+    "authorities": "id",
     "tokens": "id",
     "nodes": "name",
     "cells": "node, cell_id",

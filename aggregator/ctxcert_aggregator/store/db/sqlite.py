@@ -8,10 +8,13 @@ from pathlib import Path
 from sqlite_utils import Database, Migrations
 
 from ctxcert.errors import ConfigError
+from ctxcert.system.state import check_disk
 from ctxcert_aggregator.store.db.schema import MIGRATIONS
 from ctxcert_aggregator.store.db.sql import Sql, StoreFailed
 
 _LOCK_TIMEOUT_S = 30
+_PASSING_ERRORS = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_BUSY")  # each is also the start of its extended codes
+_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 
 
 class SqliteConnection:
@@ -63,6 +66,7 @@ def open_database(path: Path) -> Database:
     try:
         db = Database(sqlite3.connect(path, timeout=_LOCK_TIMEOUT_S), execute_plugins=False)
     except sqlite3.Error as error:
+        check_disk(path)
         raise ConfigError(f"cannot open the store {path}: {error}") from None
     try:
         _check_schema_is_ours(db, path)
@@ -75,7 +79,15 @@ def open_database(path: Path) -> Database:
         raise
     except sqlite3.Error as error:
         db.close()
-        raise ConfigError(f"cannot use the store {path}: {error}; move it away or pass another --state-dir") from None
+        if error.sqlite_errorname.startswith(_DAMAGE):
+            fix = "move it away, and restore a backup if it is a fleet's; or pass another --state-dir"
+            raise ConfigError(f"cannot use the store {path}: {error}", fix) from None
+        check_disk(path)
+        if error.sqlite_errorname.startswith(_PASSING_ERRORS):
+            raise StoreFailed(
+                f"cannot use the store {path}: {error}", "check its disk, and what else uses it"
+            ) from None
+        raise ConfigError(f"cannot use the store {path}: {error}", "check its owner and its mode") from None
     return db
 
 

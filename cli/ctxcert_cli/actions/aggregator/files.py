@@ -8,13 +8,28 @@ from typing import BinaryIO
 import click
 
 from ctxcert.errors import ConfigError
+from ctxcert.text.times import format_moment
 from ctxcert.text.toml import load_toml
+from ctxcert.v1.admin_service_pb2 import AuditEntry
 from ctxcert_aggregator.admin import state_dir as admin
 from ctxcert_aggregator.admin.file_names import MOVED_FILE, is_initialised
 from ctxcert_aggregator.config.file import AggregatorConfig, dialled_address
 from ctxcert_cli.connect.owner import become_owner, user_name
 from ctxcert_cli.connect.state_dirs import resolve
 from ctxcert_cli.terminal.output import write_config
+from ctxcert_cli.terminal.printing import say
+
+# What to do about each kind of decision that a restore has undone.
+_REDO = {
+    "node.join": "join it again, with `ctxcert token create --name {node}`",
+    "node.pause": "`ctxcert nodes pause {node}`",
+    "node.resume": "`ctxcert nodes resume {node}`",
+    "node.remove": "`ctxcert nodes remove {node}`",
+    "certificate.revoke": "the cell is measured again; pause {node} if the cause remains",
+    "policy.apply": "`ctxcert policy apply` with that policy",
+    "key.rotate": "`ctxcert certs rotate-key`, with --compromised if it had that; give readers the new keys",
+    "ca.rotate": "hosts that have moved to a later CA must join again",
+}
 
 
 def init(address: str | None, from_backup: BinaryIO | None, config: Path, state_dir: Path) -> None:
@@ -22,10 +37,9 @@ def init(address: str | None, from_backup: BinaryIO | None, config: Path, state_
     act = admin.act_of(user_name())
     become_owner(state_dir)
     if from_backup:
-        asyncio.run(admin.restore(state_dir, from_backup, act, settings.database))
+        undone = asyncio.run(admin.restore(state_dir, from_backup, act, settings.database))
         click.echo("Restored. Every certificate is stale until it is measured again, and every token is void.")
-        click.echo("Nodes that joined after the backup must join again. Remove again any that you removed after it.")
-        click.echo("The signing keys are those of the backup. Repeat any later `certs rotate-key --compromised` now.")
+        _print_undone(undone, state_dir)
     elif is_initialised(state_dir):
         click.echo(f"{state_dir} holds an aggregator already; nothing was changed.")
     else:
@@ -33,6 +47,23 @@ def init(address: str | None, from_backup: BinaryIO | None, config: Path, state_
         ports = " and ".join(map(str, settings.ports))
         click.echo(f"Initialised {state_dir}. Agents need to reach TCP ports {ports}.")
         click.echo("Next: start `ctxcert aggregator run`, then `ctxcert token create`.")
+
+
+def _print_undone(undone: list[AuditEntry] | None, state_dir: Path) -> None:
+    """Print what was decided after the backup, and what to do about each. None says that it is not known."""
+    if undone is None:
+        say(f"What was decided after the backup is unknown, since {state_dir} has no decisions-*.jsonl of this fleet.")
+        say("Nodes that joined after the backup must join again. Remove again any that you removed after it.")
+        say("Repeat any later pause, `policy apply` and `certs rotate-key --compromised` now.")
+        return
+    if not undone:
+        say("No later join, pause, removal, revocation, policy or rotation is on record.")
+        return
+    say("These came after the backup, and are undone. Start the aggregator, and redo them in this order:")
+    for entry in undone:
+        say(f"  {format_moment(entry.at)} {entry.actor}: {entry.action} {entry.node} {entry.detail}".rstrip())
+        if redo := _REDO.get(entry.action):
+            say(f"    Redo: {redo.format(node=entry.node)}")
 
 
 def _prepare_config(config: Path, address: str | None) -> AggregatorConfig:
