@@ -123,7 +123,7 @@ class Link:
             refusal = await self._refusal_by_tls(credentials)
             credentials.try_next_address()
             if refusal:
-                self._void_answers(str(refusal))
+                self._void_answers(refusal.problem)
                 raise refusal from None
             if time.monotonic() - started < _LONGEST_BACKOFF_S:
                 raise

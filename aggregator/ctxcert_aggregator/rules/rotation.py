@@ -6,8 +6,8 @@ from datetime import datetime
 
 from cryptography import x509
 
+from ctxcert.rpc.constants import CA_WARNING
 from ctxcert.text.times import format_moment
-from ctxcert.trust.identity import CA_WARNING
 from ctxcert.v1 import admin_service_pb2 as pb
 from ctxcert.v1.certificate_pb2 import Flag
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import grpc
 from cryptography import x509
 
-from ctxcert.rpc.constants import CLOCK_TOLERANCE_S
+from ctxcert.rpc.constants import CA_WARNING, CLOCK_TOLERANCE_S
 from ctxcert.text.times import format_moment
 from ctxcert.trust.handshake import handshake_refusal
-from ctxcert.trust.identity import CA_WARNING, CALL_LIMIT_S, Identity
+from ctxcert.trust.identity import CALL_LIMIT_S, Identity
 from ctxcert.v1.identity_service_pb2 import WhoAmIRequest
 from ctxcert.v1.identity_service_pb2_grpc import IdentityServiceStub
 from ctxcert_cli.checks.results import OK, PROBLEM, WARNING, CheckResult, ok, problem, warning

@@ -44,7 +44,8 @@ def check_disk(path: Path, error: OSError | None = None) -> None:
     systemd starts a service again after that error, and never after a ConfigError.
     """
     path = path.absolute()
-    existing = next(each for each in (path, *path.parents) if os.path.exists(each)).resolve()  # noqa: PTH110 - Path.exists raises where it may not look
+    # Path.exists raises where it may not look.
+    existing = next(filter(os.path.exists, (path, *path.parents))).resolve()
     usage = os.statvfs(existing)
     if usage.f_flag & os.ST_RDONLY:
         problem = "is read-only"
@@ -56,7 +57,7 @@ def check_disk(path: Path, error: OSError | None = None) -> None:
         problem = f"fails ({error.strerror})"
     else:
         return
-    disk = next(each for each in (existing, *existing.parents) if os.path.ismount(each))
+    disk = next(filter(os.path.ismount, (existing, *existing.parents)))
     raise CannotMeasure(f"cannot write to {path}: the disk at {disk} {problem}", "fix that and start again") from None
 
 

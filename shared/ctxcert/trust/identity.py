@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 
 import grpc
@@ -21,7 +21,6 @@ from ctxcert.v1.identity_service_pb2_grpc import IdentityServiceStub
 _ADDRESS_FILE = "address"
 _CA_FILE = "ca.pem"
 CALL_LIMIT_S = 20
-CA_WARNING = timedelta(days=180)  # how long before the CA ends that is reported. A rotation waits for every member
 
 
 def new_key() -> ec.EllipticCurvePrivateKey:

@@ -24,7 +24,8 @@ from ctxcert.trust.identity import CALL_LIMIT_S, Identity
 from ctxcert.v1.identity_service_pb2 import Grant, JoinRequest
 from ctxcert.v1.identity_service_pb2_grpc import IdentityServiceStub
 
-_PATIENCE_S = 60  # how long to try again while the aggregator says that too many are joining
+_BUSY = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.DEADLINE_EXCEEDED)  # too many are joining
+_PATIENCE_S = 60  # how long to try again then
 
 
 @dataclass(frozen=True)
@@ -73,18 +74,18 @@ async def join(token: JoinString, name: str, folder: Path, *, as_agent: bool) ->
     except OSError as error:
         raise CannotMeasure(f"cannot write to {folder}: {error.strerror}", "fix that and join again") from None
     except grpc.aio.AioRpcError as error:
-        if error.code() in NO_ANSWER or _says_too_many(error):
+        if error.code() in NO_ANSWER or _is_busy(error):
             raise CannotMeasure(f"could not join at {token.address}: {error.details()}") from None
         raise ConfigError(f"the aggregator refused: {error.details()}") from None
     return identity
 
 
-def _says_too_many(error: BaseException) -> bool:
-    return isinstance(error, grpc.aio.AioRpcError) and error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+def _is_busy(error: BaseException) -> bool:
+    return isinstance(error, grpc.aio.AioRpcError) and error.code() in _BUSY
 
 
 @tenacity.retry(
-    retry=tenacity.retry_if_exception(_says_too_many),
+    retry=tenacity.retry_if_exception(_is_busy),
     wait=tenacity.wait_random_exponential(max=10),
     stop=tenacity.stop_after_delay(_PATIENCE_S),
     reraise=True,

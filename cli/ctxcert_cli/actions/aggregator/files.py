@@ -53,6 +53,7 @@ def _print_undone(undone: list[AuditEntry] | None, state_dir: Path) -> None:
     """Print what was decided after the backup, and what to do about each. None says that it is not known."""
     if undone is None:
         say(f"What was decided after the backup is unknown, since {state_dir} has no decisions-*.jsonl of this fleet.")
+        say("If you have that file, in the old state directory or on another replica, its last lines are the list.")
         say("Nodes that joined after the backup must join again. Remove again any that you removed after it.")
         say("Repeat any later pause, `policy apply` and `certs rotate-key --compromised` now.")
         return
