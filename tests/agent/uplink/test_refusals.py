@@ -65,7 +65,7 @@ async def test_an_aggregator_that_is_away_leaves_the_agent_serving(aggregator):
     assert [each.state for each in await agent.cache.answers("a")] == [STATE_PROVISIONAL]
 
 
-@pytest.mark.parametrize("days", [50, 89])
+@pytest.mark.parametrize("days", [50, pytest.param(89, marks=pytest.mark.long)])
 async def test_an_identity_that_was_renewed_while_both_clocks_were_ahead_works_afterwards(
     aggregator, monkeypatch, days
 ):

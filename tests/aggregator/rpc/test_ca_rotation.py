@@ -104,6 +104,7 @@ async def test_members_follow_a_rotation_and_the_old_ca_then_opens_nothing(aggre
     assert await (await fleet.agent("new")).finish()
 
 
+@pytest.mark.long
 @on_sqlite
 async def test_a_host_that_a_forced_switch_left_behind_says_so_and_an_undo_brings_it_back(aggregator):
     fleet = await aggregator()

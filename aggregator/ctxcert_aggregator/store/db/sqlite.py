@@ -79,15 +79,14 @@ def open_database(path: Path) -> Database:
         raise
     except sqlite3.Error as error:
         db.close()
+        problem = f"cannot use the store {path}: {error}"
         if error.sqlite_errorname.startswith(_DAMAGE):
             fix = "move it away, and restore a backup if it is a fleet's; or pass another --state-dir"
-            raise ConfigError(f"cannot use the store {path}: {error}", fix) from None
+            raise ConfigError(problem, fix) from None
         check_disk(path)
         if error.sqlite_errorname.startswith(_PASSING_ERRORS):
-            raise StoreFailed(
-                f"cannot use the store {path}: {error}", "check its disk, and what else uses it"
-            ) from None
-        raise ConfigError(f"cannot use the store {path}: {error}", "check its owner and its mode") from None
+            raise StoreFailed(problem, "check its disk, and what else uses it") from None
+        raise ConfigError(problem, "check its owner and its mode") from None
     return db
 
 
