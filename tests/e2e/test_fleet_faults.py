@@ -149,7 +149,7 @@ def test_identities_renew_themselves_and_a_copied_state_directory_is_refused(fle
     first = (agent.state / "identity.pem").read_bytes()
     shutil.copytree(agent.state, copy.state, dirs_exist_ok=True, ignore=shutil.ignore_patterns("spool", "*.sock"))
 
-    wait_until(lambda: agent.said('"connected"') == 2)
+    wait_until(lambda: agent.said('"connected"') >= 2)
     copy.start()
     wait_until(lambda: copy.said("another agent is connected as a"))
     copy.stop()

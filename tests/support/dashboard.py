@@ -27,6 +27,8 @@ from tests.support.network import free_port
 from tests.support.simulated_records import HOSTILE, record
 from tests.support.simulator import agentic
 
+_AUTHORITY = new_authority(datetime.now(UTC))  # one for all, so that two dashboards of one fleet say the same
+
 
 def add_node(sql, name, silent=False, problem="", spooled=0, **labels):
     seen = datetime.now(UTC)
@@ -115,7 +117,7 @@ class Dashboard(contextlib.AbstractContextManager):
         self.store = await self._stack.enter_async_context(Store(location))
         sessions = Sessions()
         await self.store.transact(fill)
-        await open_cas(self.store, sessions, new_authority(datetime.now(UTC)))
+        await open_cas(self.store, sessions, _AUTHORITY)
         profile = {"name": "agentic", "profile": agentic().SerializeToString()}
         await self.store.transact(lambda sql: insert(sql, "profiles", **profile))
         await jobs.queue_due(self.store, LEVEL_FULL, datetime.now(UTC))
