@@ -16,8 +16,10 @@ from ctxcert.v1.identity_service_pb2 import ROLE_AGENT
 from ctxcert.v1.policy_pb2 import LEVEL_FULL, LEVEL_QUICK
 from ctxcert.v1.run_pb2 import Run
 from ctxcert.v1.sample_pb2 import Error
+from ctxcert_aggregator.admin.authority import new_authority
 from ctxcert_aggregator.config.file import AggregatorConfig
 from ctxcert_aggregator.rpc.admin import Admin
+from ctxcert_aggregator.rpc.fleet_cas import open_cas
 from ctxcert_aggregator.scheduler.sessions import Session, Sessions
 from ctxcert_aggregator.store import jobs, stays
 from ctxcert_aggregator.store.db.core import Store, insert, ms, new_id
@@ -27,6 +29,7 @@ from tests.support.simulated_records import HOSTILE, record
 from tests.support.simulator import agentic
 
 RUN_STARTED = datetime(2026, 12, 24, 18, 30, tzinfo=UTC)
+_AUTHORITY = new_authority(datetime.now(UTC))  # one for all, so that two dashboards of one fleet say the same
 
 
 def add_node(sql, name, silent=False, problem="", spooled=0, **labels):
@@ -117,6 +120,7 @@ class Dashboard(contextlib.AbstractContextManager):
         sessions = Sessions()
         await self.store.transact(fill)
         await self.store.transact(lambda sql: stays.trace_old(sql, datetime.now(UTC)))
+        await open_cas(self.store, sessions, _AUTHORITY)
         profile = {"name": "agentic", "profile": agentic().SerializeToString()}
         await self.store.transact(lambda sql: insert(sql, "profiles", **profile))
         await jobs.queue_due(self.store, LEVEL_FULL, datetime.now(UTC))

@@ -251,11 +251,25 @@ MIGRATIONS = {
         # Set while our clock has jumped ahead of the node's: how far ahead it was before. See store/clocks.py.
         "ALTER TABLE nodes ADD COLUMN lead_before_jump_ms BIGINT",
     ),
+    "rotate_the_ca": (
+        # One row. The next CA exists only during a rotation. Certificates are PEM, and keys are encrypted.
+        """CREATE TABLE authorities (
+            id INTEGER PRIMARY KEY,
+            phase INTEGER NOT NULL,
+            certificate BLOB NOT NULL,
+            private BLOB NOT NULL,
+            next_certificate BLOB,
+            next_private BLOB
+        )""",
+        # The name of the CA whose identity the member last showed. Empty means the fleet's first CA.
+        "ALTER TABLE nodes ADD COLUMN ca TEXT NOT NULL DEFAULT ''",
+    ),
 }
 
 # Each table's primary key. A table comes after those that it refers to.
 TABLES = {
     "counters": "name",
+    "authorities": "id",
     "tokens": "id",
     "nodes": "name",
     "cells": "node, cell_id",
