@@ -24,6 +24,7 @@ from tests.support.fleet_in_process import Aggregator
 from tests.support.fleet_processes import Fleet
 from tests.support.host import Host
 from tests.support.modeld import ScriptedModeld
+from tests.support.package import install_wheel
 from tests.support.postgres import Postgres
 from tests.support.scripted import Scripted
 from tests.support.thinking_backends import Thinker
@@ -151,6 +152,12 @@ def certify(tmp_path):
         return ctxcert("certify", *options, *arguments, env=env, **running)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    """Return the built wheel, installed outside the checkout. It is shared: no test may change it."""
+    return install_wheel(tmp_path_factory.mktemp("installed"))
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ctxcert.reader.advice import Advice, Expected
     from ctxcert.reader.client import Choice, Client
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = ["Advice", "Choice", "Client", "Expected", "__version__"]
 

@@ -2,31 +2,18 @@
 
 import os
 import statistics
-import subprocess
-import sys
-import zipfile
-from pathlib import Path
 
 import pytest
 
 from ctxcert_cli.demo import convert
 from ctxcert_cli.demo.model import download
-from tests.support.command import ctxcert
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.long
 @pytest.mark.alone
-def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path, model, monkeypatch):
-    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
-    subprocess.run(build, check=True, capture_output=True)
-    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
-    monkeypatch.chdir(tmp_path)
-
-    env = {"PYTHONPATH": str(tmp_path / "site"), "PATH": os.defpath}
+def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path, model, installed):
     options = ["--demo", "--tiers", "512", "--state-dir", "state", "--json"]
-    result = ctxcert("certify", *options, env=env, real_process=True)
+    result = installed.ctxcert("certify", *options, cwd=tmp_path, PATH=os.defpath)
 
     record = result.record
     assert (result.status, record["provisional_context"], record["certified_context"]) == (0, 512, 0)

@@ -6,13 +6,32 @@ from typing import Any
 import click
 
 from ctxcert_cli.connect.owner import restart_as_agent_user
+from ctxcert_cli.parsing.install_options import dry_run_option, purge_option, root_option
 from ctxcert_cli.parsing.lazy import run_action
 from ctxcert_cli.parsing.service_options import config_option, state_option
+from ctxcert_cli.services.first_start import start_afterwards
 
 
 @click.group(epilog="Example: ctxcert agent join ctxcert://...")
 def agent() -> None:
     """The service that measures one host for a fleet."""
+
+
+@agent.command(epilog="Example: sudo ctxcert agent install")
+@dry_run_option
+@root_option
+def install(**options: Any) -> None:
+    """Set up the agent's user, folders and systemd service, or bring them up to date. `join` then starts it."""
+    run_action("ctxcert_cli.actions.install:install", options | {"kind": "agent"})
+
+
+@agent.command(epilog="Example: sudo ctxcert agent uninstall")
+@purge_option
+@dry_run_option
+@root_option
+def uninstall(**options: Any) -> None:
+    """Stop and remove the agent's systemd service. Its state, config and user are kept."""
+    run_action("ctxcert_cli.actions.install:uninstall", options | {"kind": "agent"})
 
 
 @agent.command(
@@ -28,6 +47,7 @@ Examples:
 @state_option("agent")
 def join(**options: Any) -> None:
     """Trade TOKEN (- reads it from stdin) for this host's identity, and list the cells found."""
+    start_afterwards("agent", options["config"], options["state_dir"])
     run_action("ctxcert_cli.actions.agent.join:join", options)
 
 

@@ -5,13 +5,32 @@ from typing import Any
 
 import click
 
+from ctxcert_cli.parsing.install_options import dry_run_option, purge_option, root_option
 from ctxcert_cli.parsing.lazy import run_action
 from ctxcert_cli.parsing.service_options import config_option, state_option
+from ctxcert_cli.services.first_start import start_afterwards
 
 
 @click.group(epilog="Example: ctxcert aggregator init --address certs.example.net")
 def aggregator() -> None:
     """The service that schedules a fleet's runs and issues its certificates."""
+
+
+@aggregator.command(epilog="Example: sudo ctxcert aggregator install")
+@dry_run_option
+@root_option
+def install(**options: Any) -> None:
+    """Set up the aggregator's user, folders and systemd service, or bring them up to date. `init` then starts it."""
+    run_action("ctxcert_cli.actions.install:install", options | {"kind": "aggregator"})
+
+
+@aggregator.command(epilog="Example: sudo ctxcert aggregator uninstall")
+@purge_option
+@dry_run_option
+@root_option
+def uninstall(**options: Any) -> None:
+    """Stop and remove the aggregator's systemd service. Its state, config and user are kept."""
+    run_action("ctxcert_cli.actions.install:uninstall", options | {"kind": "aggregator"})
 
 
 @aggregator.command(
@@ -26,6 +45,7 @@ Examples:
 @state_option("aggregator")
 def init(**options: Any) -> None:
     """Write the config file, and make the store and the fleet's certificate authority."""
+    start_afterwards("aggregator", options["config"], options["state_dir"])
     run_action("ctxcert_cli.actions.aggregator.files:init", options)
 
 

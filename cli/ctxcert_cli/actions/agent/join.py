@@ -18,6 +18,7 @@ from ctxcert_cli.actions.agent.first_config import first_config
 from ctxcert_cli.checks.host import check_cells
 from ctxcert_cli.checks.results import print_results
 from ctxcert_cli.connect.owner import become_owner, restart_as_agent_user
+from ctxcert_cli.services.first_start import is_installed_for
 from ctxcert_cli.terminal.output import write_config
 
 
@@ -36,7 +37,8 @@ def join(token: str, name: str, urls: tuple[str, ...], config: Path, state_dir: 
         begin_lineage(state_dir)
         click.echo(f"Joined {identity.address} as {identity.name}. Reading the backends in {config}:")
         print_results(asyncio.run(check_cells(settings, config)))
-    click.echo("Next: start `ctxcert agent run`.")
+    if not is_installed_for("agent", config, state_dir):
+        click.echo("Next: start `ctxcert agent run`.")
 
 
 def _prepare_config(config: Path, urls: tuple[str, ...], state_dir: Path) -> Settings:

@@ -14,6 +14,7 @@ from ctxcert_aggregator.admin.file_names import MOVED_FILE, is_initialised
 from ctxcert_aggregator.config.file import AggregatorConfig, dialled_address
 from ctxcert_cli.connect.owner import become_owner, user_name
 from ctxcert_cli.connect.state_dirs import resolve
+from ctxcert_cli.services.first_start import is_installed_for
 from ctxcert_cli.terminal.output import write_config
 
 
@@ -32,7 +33,10 @@ def init(address: str | None, from_backup: BinaryIO | None, config: Path, state_
         asyncio.run(admin.initialise(state_dir, act, settings.database))
         ports = " and ".join(map(str, settings.ports))
         click.echo(f"Initialised {state_dir}. Agents need to reach TCP ports {ports}.")
-        click.echo("Next: start `ctxcert aggregator run`, then `ctxcert token create`.")
+        if is_installed_for("aggregator", config, state_dir):
+            click.echo("Next: run `ctxcert token create`.")
+        else:
+            click.echo("Next: start `ctxcert aggregator run`, then `ctxcert token create`.")
 
 
 def _prepare_config(config: Path, address: str | None) -> AggregatorConfig:

@@ -12,12 +12,23 @@
     fail_msg: Set ctxcert_wheel, ctxcert_backends and, for a host that has not joined, ctxcert_token.
     quiet: true
 
+- name: Look for the Debian package
+  ansible.builtin.stat:
+    path: /var/lib/dpkg/info/ctxcert.md5sums
+  register: ctxcert_package
+
+- name: Leave the Debian package's files alone
+  ansible.builtin.assert:
+    that: not ctxcert_package.stat.exists
+    fail_msg: /opt/ctxcert belongs to the Debian package. Upgrade it with apt, or remove it first.
+    quiet: true
+
 - name: Make the folders
   ansible.builtin.file:
     path: "{{ item }}"
     state: directory
     mode: "0755"
-  loop: [/opt/ctxcert, /opt/ctxcert/dist, /etc/ctxcert, /etc/sysusers.d, /etc/tmpfiles.d]
+  loop: [/opt/ctxcert, /opt/ctxcert/dist, /etc/ctxcert]
 
 - name: Copy the wheel and its constraints
   ansible.builtin.copy:
@@ -43,7 +54,6 @@
   vars:
     wheel: /opt/ctxcert/dist/{{ ctxcert_wheel | basename }}
     mark: /opt/ctxcert/dist/installed-{{ ctxcert_copied.results | map(attribute='checksum') | join | hash('sha1') }}
-  notify: Restart the agent
 
 - name: Put the command on PATH
   ansible.builtin.file:
@@ -52,25 +62,6 @@
     state: link
   when: not ansible_check_mode
 
-- name: Copy the unit, the user and the state directory
-  ansible.builtin.copy:
-    src: "{{ ctxcert_checkout }}/systemd/{{ item.key }}"
-    dest: "{{ item.value }}"
-    mode: "0644"
-  loop: "{{ files | dict2items }}"
-  vars:
-    files:
-      ctxcert-agent.service: /etc/systemd/system/ctxcert-agent.service
-      ctxcert.sysusers: /etc/sysusers.d/ctxcert.conf
-      ctxcert.tmpfiles: /etc/tmpfiles.d/ctxcert.conf
-  notify: Restart the agent
-
-- name: Create the user and the state directory
-  ansible.builtin.shell:
-    cmd: systemd-sysusers ctxcert.conf && systemd-tmpfiles --create ctxcert.conf
-  register: ctxcert_users
-  changed_when: "'Creating' in ctxcert_users.stderr"
-
 - name: Write the config
   ansible.builtin.template:
     src: agent.toml.j2
@@ -78,7 +69,13 @@
     mode: "0644"
   notify: Restart the agent
 
-- name: Join the fleet
+- name: Set up the user, the folders and the service
+  ansible.builtin.command:
+    argv: [/opt/ctxcert/bin/ctxcert, agent, install]
+  register: ctxcert_installed
+  changed_when: "'Nothing was changed' not in ctxcert_installed.stdout"
+
+- name: Join the fleet, which starts the agent
   ansible.builtin.command:
     argv: [/opt/ctxcert/bin/ctxcert, agent, join, "-", --name, "{{ ctxcert_name }}"]
     stdin: "{{ ctxcert_token }}"
@@ -99,9 +96,3 @@
 
 - name: Apply the changes
   ansible.builtin.meta: flush_handlers
-
-- name: Start the agent, now and at boot
-  ansible.builtin.systemd_service:
-    name: ctxcert-agent
-    state: started
-    enabled: true
