@@ -44,9 +44,14 @@ pathlib.Path("/tmp/backend-url").write_text(Scripted(decode_ms=2).url)
 threading.Event().wait()
 """
 READER = """
-import ctxcert, json
-advice = ctxcert.Client(socket="/run/ctxcert/agent.sock").context("sha256:00", backend="llama-server")
-print(json.dumps([advice.tokens, advice.state, advice.reason]))
+import ctxcert, json, sys, time
+for _ in range(240):
+    advice = ctxcert.Client(socket="/run/ctxcert/agent.sock").context("sha256:00", backend="llama-server")
+    if advice.state == sys.argv[1]:
+        print(json.dumps([advice.tokens, advice.reason]))
+        sys.exit()
+    time.sleep(1)
+sys.exit(f"still {advice.state}: {advice.reason}")
 """
 
 
@@ -61,6 +66,7 @@ def media(tmp_path_factory):
     for name in ("scripted.py", "dialects.py", "explanations.py"):
         shutil.copy(ROOT / "tests/support" / name, folder / "tests/support")
     (folder / "llama-server").write_text(BACKEND)
+    (folder / "reader.py").write_text(READER)
     write_policy(folder, WITH_QUALITY)
     return folder
 
@@ -103,19 +109,20 @@ def set_up_fleet(host):
     declare_facts(host)
 
 
-def declare_facts(host):
+def declare_facts(host, more=""):
     """Declare what cannot be read from a scripted backend, so that its record can be a certificate."""
-    host.run("cat >> /etc/ctxcert/agent.toml; systemctl restart ctxcert-agent", stdin=DECLARED_TOML)
+    host.run("cat >> /etc/ctxcert/agent.toml; systemctl restart ctxcert-agent", stdin=f"{DECLARED_TOML}\n{more}")
 
 
-def ask_socket(host):
-    """Return the tokens, state and reason that a user without any rights gets."""
-    return json.loads(host.run("runuser -u nobody -- /opt/ctxcert/bin/python -", stdin=READER))
+def wait_for_state(host, state):
+    """Wait until a user without any rights gets this state from the socket, and return the tokens and the reason."""
+    return host.json(f"runuser -u nobody -- /opt/ctxcert/bin/python /media/reader.py {state}")
 
 
 def wait_for_certificate(host):
-    wait_until(lambda: ask_socket(host)[:2] == [1024, "certified"], 240)
-    assert "through contenox" in ask_socket(host)[2]
+    tokens, reason = wait_for_state(host, "certified")
+    assert tokens == 1024
+    assert "contenox caller" in reason
 
 
 def processes(host):
@@ -184,11 +191,11 @@ def test_the_package_takes_over_a_fleet_of_release_0_2_0(debian, media):
     debian.run(f"cd /media/0.2.0\n{guide}")
     debian.run("ctxcert aggregator init --address 127.0.0.1; systemctl enable --now ctxcert-aggregator")
     debian.run(f"ctxcert policy apply /media/0.2.0/policy/policy.toml; {JOIN}; systemctl enable --now ctxcert-agent")
-    declare_facts(debian)
-    wait_until(lambda: ask_socket(debian)[:2] == [1024, "certified"], 240)
+    declare_facts(debian, "raw = true")  # on Python 3.11.2, the tap of 0.2.0 loses contenox's first request
+    wait_for_state(debian, "provisional")
     [node] = debian.json("ctxcert nodes list --json")["nodes"]
     assert node["version"] == "0.2.0"
-    debian.run(f"ctxcert nodes pause {node['name']}")  # so that the certificate below can only be the old one
+    debian.run(f"ctxcert nodes pause {node['name']}")  # so that the record below can only be the old one
     before = processes(debian)
 
     debian.run(INSTALL_PACKAGE)
@@ -197,6 +204,9 @@ def test_the_package_takes_over_a_fleet_of_release_0_2_0(debian, media):
     assert debian.run("ctxcert --version").split()[-1] == __version__
     assert debian.run(f"head --lines=1 {' '.join(UNITS)}").count("# Written by ctxcert") == 2
     wait_until(lambda: debian.json("ctxcert nodes list --json")["nodes"][0]["version"] == __version__)
+    wait_for_state(debian, "provisional")
+    debian.run("sed -i '/^raw/d' /etc/ctxcert/agent.toml; systemctl restart ctxcert-agent")
+    debian.run(f"ctxcert nodes resume {node['name']}")
     wait_for_certificate(debian)
 
     debian.run("apt-get purge --yes --quiet ctxcert")

@@ -111,7 +111,6 @@ class Tap:
         self._decoders.append(decoder)
 
         def on_open(client: _Socket) -> None:
-            client.transport.pause_reading()
             if self._readdress:
                 client.readdress = functools.partial(self._readdress, self.address)
             connecting = asyncio.create_task(self._connect(client, decoder))
@@ -121,6 +120,8 @@ class Tap:
 
     async def _connect(self, client: _Socket, decoder: Decoder) -> None:
         """Open a backend connection for this client alone, since a backend may tie state to a connection."""
+        # This runs before the first read. Python 3.11.2 would ignore a pause in `connection_made`, and lose a request.
+        client.transport.pause_reading()
 
         def join(server: _Socket) -> None:
             server.peer = client.transport

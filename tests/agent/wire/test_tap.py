@@ -1,5 +1,6 @@
 import asyncio
 import random
+import socket
 
 import pytest
 
@@ -53,6 +54,29 @@ async def test_bytes_pass_unchanged_however_they_are_split(seed):
 
     assert (received, answered) == ([request], response)
     assert (keeper.client, keeper.server) == (request, response)
+
+
+async def test_a_request_that_comes_before_the_backend_is_connected_is_relayed(monkeypatch):
+    """Python 3.11.2, as in Debian 12, starts to read from a new connection even if that has just been paused."""
+
+    def add_reader(transport, *arguments):
+        transport._loop._add_reader(*arguments)
+
+    monkeypatch.setattr(asyncio.selector_events._SelectorTransport, "_add_reader", add_reader)
+    received = asyncio.get_running_loop().create_future()
+
+    async def serve(reader, writer):
+        received.set_result(await reader.read())
+        writer.close()
+
+    async with (
+        await asyncio.start_server(serve, "127.0.0.1", 0) as server,
+        Tap(Endpoint(*server.sockets[0].getsockname()), Keeper) as tap,
+    ):
+        with socket.create_connection(tuple(tap.address.split(":"))) as client:  # the loop does not run meanwhile
+            client.sendall(b"request")
+
+        assert await asyncio.wait_for(received, 30) == b"request"
 
 
 async def test_a_client_that_leaves_closes_its_upstream_connection():
