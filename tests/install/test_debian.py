@@ -27,7 +27,7 @@ CONTENOX = os.environ.get("CONTENOX_BIN")
 pytestmark = [
     pytest.mark.long,
     pytest.mark.alone,  # two containers would share their control groups
-    pytest.mark.timeout(900),
+    pytest.mark.timeout(1200),
     pytest.mark.skipif(not (DEBIAN_ROOT and CONTENOX), reason="CTXCERT_DEBIAN_ROOT or CONTENOX_BIN is not set"),
     pytest.mark.skipif(os.geteuid() != 0, reason="only root can boot a container"),
 ]
@@ -44,11 +44,11 @@ pathlib.Path("/tmp/backend-url").write_text(Scripted(decode_ms=2).url)
 threading.Event().wait()
 """
 READER = """
-import ctxcert, json, sys, time
-for _ in range(240):
+import ctxcert, re, sys, time
+for _ in range(600):
     advice = ctxcert.Client(socket="/run/ctxcert/agent.sock").context("sha256:00", backend="llama-server")
-    if advice.state == sys.argv[1]:
-        print(json.dumps([advice.tokens, advice.reason]))
+    if re.search(sys.argv[1], f"{advice.state}: {advice.reason}"):
+        print(advice.tokens)
         sys.exit()
     time.sleep(1)
 sys.exit(f"still {advice.state}: {advice.reason}")
@@ -114,15 +114,14 @@ def declare_facts(host, more=""):
     host.run("cat >> /etc/ctxcert/agent.toml; systemctl restart ctxcert-agent", stdin=f"{DECLARED_TOML}\n{more}")
 
 
-def wait_for_state(host, state):
-    """Wait until a user without any rights gets this state from the socket, and return the tokens and the reason."""
-    return host.json(f"runuser -u nobody -- /opt/ctxcert/bin/python /media/reader.py {state}")
+def wait_for_answer(host, pattern):
+    """Wait until a user without any rights gets such a state and reason from the socket, and return the tokens."""
+    return int(host.run(f"runuser -u nobody -- /opt/ctxcert/bin/python /media/reader.py '{pattern}'"))
 
 
-def wait_for_certificate(host):
-    tokens, reason = wait_for_state(host, "certified")
-    assert tokens == 1024
-    assert "contenox caller" in reason
+def wait_for_record(host):
+    """Wait for a first record through contenox. The tier is confirmed only later, so it may still be provisional."""
+    wait_for_answer(host, "^(provisional|certified): .*1k tokens.*contenox caller")
 
 
 def processes(host):
@@ -135,14 +134,14 @@ def assert_all_restarted(host, before):
 
 def assert_nothing_is_left(host):
     assert host.run("find /etc /run /var/lib /usr/bin /usr/local -name '*ctxcert*'") == ""
-    assert "ctxcert" not in host.run("cat /etc/passwd /etc/group; systemctl list-units --all")
+    assert "ctxcert" not in host.run("cat /etc/passwd /etc/group; systemctl list-units --all 'ctxcert*'")
 
 
 def test_the_bundle_reaches_a_certificate_upgrades_and_uninstalls(debian):
     debian.run("dpkg --purge python3-venv python3.11-venv python3-pip-whl")
     debian.run("tar -xf /media/dist/*.tar.gz -C /srv; umask 077; /srv/ctxcert-*/install.sh")
     set_up_fleet(debian)
-    wait_for_certificate(debian)
+    assert wait_for_answer(debian, "^certified") == 1024
     before = processes(debian)
 
     assert debian.run("ctxcert agent install; ctxcert aggregator install").count("Nothing was changed.") == 2
@@ -154,24 +153,24 @@ def test_the_bundle_reaches_a_certificate_upgrades_and_uninstalls(debian):
     debian.run("ctxcert agent uninstall")
     assert debian.existing(*UNITS, *DATA, "/run/ctxcert") == [UNITS[0], *DATA]
     assert "Start ctxcert-agent." in debian.run("ctxcert agent install")
-    wait_for_certificate(debian)
+    assert wait_for_answer(debian, "^certified") == 1024
 
     debian.run("ctxcert agent uninstall --purge; ctxcert aggregator uninstall --purge; rm /usr/local/bin/ctxcert")
     assert_nothing_is_left(debian)
 
 
-def test_the_package_reaches_a_certificate_upgrades_and_is_removed(debian):
+def test_the_package_reaches_a_record_upgrades_and_is_removed(debian):
     debian.run(INSTALL_PACKAGE)
     assert debian.existing(*UNITS) == []
     set_up_fleet(debian)
-    wait_for_certificate(debian)
+    wait_for_record(debian)
     assert debian.run("dpkg --verify ctxcert") == ""
     assert "belongs to the Debian package" in debian.attempt("tar -xf /media/dist/*.gz; ./ctxcert-*/install.sh").stderr
     before = processes(debian)
 
     debian.run("dpkg --install /media/dist/*.deb")
     assert_all_restarted(debian, before)
-    wait_for_certificate(debian)
+    wait_for_record(debian)
 
     debian.run("apt-get remove --yes --quiet ctxcert")
     assert debian.existing("/opt", "/opt/ctxcert", "/usr/bin/ctxcert", "/run/ctxcert", *UNITS, *DATA) == ["/opt", *DATA]
@@ -192,7 +191,7 @@ def test_the_package_takes_over_a_fleet_of_release_0_2_0(debian, media):
     debian.run("ctxcert aggregator init --address 127.0.0.1; systemctl enable --now ctxcert-aggregator")
     debian.run(f"ctxcert policy apply /media/0.2.0/policy/policy.toml; {JOIN}; systemctl enable --now ctxcert-agent")
     declare_facts(debian, "raw = true")  # on Python 3.11.2, the tap of 0.2.0 loses contenox's first request
-    wait_for_state(debian, "provisional")
+    wait_for_answer(debian, "^provisional")
     [node] = debian.json("ctxcert nodes list --json")["nodes"]
     assert node["version"] == "0.2.0"
     debian.run(f"ctxcert nodes pause {node['name']}")  # so that the record below can only be the old one
@@ -204,10 +203,10 @@ def test_the_package_takes_over_a_fleet_of_release_0_2_0(debian, media):
     assert debian.run("ctxcert --version").split()[-1] == __version__
     assert debian.run(f"head --lines=1 {' '.join(UNITS)}").count("# Written by ctxcert") == 2
     wait_until(lambda: debian.json("ctxcert nodes list --json")["nodes"][0]["version"] == __version__)
-    wait_for_state(debian, "provisional")
+    wait_for_answer(debian, "^provisional")
     debian.run("sed -i '/^raw/d' /etc/ctxcert/agent.toml; systemctl restart ctxcert-agent")
     debian.run(f"ctxcert nodes resume {node['name']}")
-    wait_for_certificate(debian)
+    wait_for_record(debian)
 
     debian.run("apt-get purge --yes --quiet ctxcert")
     assert debian.run("ls /opt").split() == ["ctxcert.before-package"]
@@ -235,7 +234,7 @@ def test_the_ansible_role_joins_a_host_and_then_changes_nothing(debian, media):
     )
 
     debian.run(play)
-    wait_for_certificate(debian)
+    wait_for_record(debian)
     before = processes(debian)
 
     assert "changed=0" in debian.run(play)

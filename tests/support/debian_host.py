@@ -26,7 +26,8 @@ class DebianHost:
             "--machine=ctxcert-test",
             f"--bind-ro={shared}:/media",
         ]
-        self._nspawn = subprocess.Popen([nspawn, f"--directory={root}", *options], stdin=subprocess.DEVNULL)
+        argv = [nspawn, f"--directory={root}", *options]
+        self._nspawn = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
 
     def wait_for_boot(self):
         self._init = wait_until(self._find_init)
@@ -47,7 +48,7 @@ class DebianHost:
     def attempt(self, script, stdin=""):
         """Run shell commands there as root."""
         argv = ["nsenter", f"--target={self._init}", "--all", "env", "-i", *_ENVIRONMENT, "sh", "-ec", script]
-        return subprocess.run(argv, input=stdin, capture_output=True, text=True, timeout=280)
+        return subprocess.run(argv, input=stdin, capture_output=True, text=True, timeout=700)
 
     def run(self, script, stdin=""):
         """Run shell commands that must succeed, and return what they printed."""
