@@ -48,18 +48,20 @@ def test_a_mistyped_command_gets_a_suggestion():
 def test_every_action_takes_exactly_its_commands_options(name, monkeypatch, tmp_path):
     """Actions are named in strings, which mypy cannot check."""
     command = ALL_COMMANDS[name]
-    paths = []
-    monkeypatch.setattr(f"{command.callback.__module__}.run_action", lambda path, *_, **__: paths.append(path))
+    calls = []
+    monkeypatch.setattr(f"{command.callback.__module__}.run_action", lambda *given, **_: calls.append(given))
     monkeypatch.setattr("gc.set_threshold", lambda count: None)
-    command.callback(state_dir=tmp_path)
+    command.callback(state_dir=tmp_path, config=tmp_path)
 
-    [path] = paths
+    [(path, options)] = calls
+    added = set(options) - {"state_dir", "config"}
     module, function = path.split(":")
     action = getattr(importlib.import_module(module), function)
 
     assert function == command.callback.__name__
     receiver = Options if name == "ctxcert certify" else action
-    assert set(inspect.signature(receiver).parameters) == {each.name for each in command.params if each.expose_value}
+    declared = {each.name for each in command.params if each.expose_value}
+    assert set(inspect.signature(receiver).parameters) == declared | added
 
 
 @pytest.mark.parametrize("name", ALL_COMMANDS)

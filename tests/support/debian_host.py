@@ -18,6 +18,7 @@ class DebianHost:
             "--boot",
             "--volatile=overlay",
             "--private-network",
+            "--kill-signal=SIGKILL",  # nothing there is worth an orderly shutdown
             "--register=no",
             "--keep-unit",
             "--console=passive",
@@ -42,7 +43,7 @@ class DebianHost:
         return None
 
     def close(self):
-        self._nspawn.terminate()  # which shuts the system down
+        self._nspawn.terminate()
         self._nspawn.wait(120)
 
     def attempt(self, script, stdin=""):
