@@ -63,3 +63,13 @@ groups:
         annotations:
           summary: "No ctxcert aggregator is being scraped"
           description: "It is down, cannot read its store, or refuses the scraper's token."
+
+      - alert: CtxcertTooFewRuns
+        # The last fifth of the cap is for upgrades, retries and the runs that make way for users.
+        expr: max without (instance) (ctxcert_max_runs_needed_ratio) > 0.8
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "max_runs is too low to keep the fleet's certificates current"
+          description: "The last line of `ctxcert nodes list` says how many runs at once the fleet needs."

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import planning
+from benchmarks import fleet_kills, planning
 from benchmarks.accelerator_time import PROFILES, climb, worker_on
 from benchmarks.curves import MACHINES
 from benchmarks.simulated import Accelerator
@@ -20,8 +20,10 @@ from tests.support.simulator import agentic
 BENCHMARKS = sorted(path.stem for path in (Path(__file__).parents[1] / "benchmarks").glob("*.py"))
 LIBRARIES = {
     "curves",
+    "fleet_agents",
     "fleet_echo",
     "fleet_seed",
+    "fleet_versions",
     "noisy",
     "one_host",
     "placing",
@@ -58,3 +60,23 @@ def test_a_dry_run_knows_what_the_waves_of_several_users_take():
         planning.job(screened, worker.carry_out)
 
     assert rehearse(screened, screened.samples).estimate_s == pytest.approx(accelerator.busy_s - screening_s, rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("stored", "used", "problem"),
+    [
+        ({"a/0": 1.0, "a/1": 2.0}, ["a/0", "a/1"], None),
+        ({"a/0": 1.0, "a/1": 2.0, "a/2": 3.0}, [], None),  # its agent was killed just after spooling it
+        ({"a/0": 1.0}, [], "lost: 1"),
+        ({"a/0": 1.0, "a/1": 9.0}, [], "lost: 1"),
+        ({"a/0": 1.0, "a/1": 2.0, "b/0": 2.0}, [], "stored, but never taken as such: 1"),
+        ({"a/0": 1.0, "a/1": 2.0}, ["a/0", "a/1", "a/1"], "counted twice: 1"),
+        ({"a/0": 1.0, "a/1": 2.0}, ["a/0"], "left out of its record: 1"),
+    ],
+)
+def test_the_check_after_kills_sees_each_loss_and_repeat(stored, used, problem):
+    journal = ["begun a/0 1.0", "spooled a/0 1.0", "begun a/1 2.0", "spooled a/1 2.0", "begun a/2 3.0"]
+
+    found = fleet_kills.problems(journal, stored, [used] if used else [])
+
+    assert (problem in found) if problem else not found

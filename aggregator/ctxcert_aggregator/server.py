@@ -1,6 +1,7 @@
 """The aggregator's process: one store and one scheduler behind the gRPC services."""
 
 import asyncio
+import sys
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
@@ -27,7 +28,7 @@ from ctxcert_aggregator.rpc.identities import IdentityService
 from ctxcert_aggregator.rpc.listening import allow_many_connections, bind_privately, check_free, serving
 from ctxcert_aggregator.scheduler.loop import Scheduler
 from ctxcert_aggregator.scheduler.sessions import Sessions
-from ctxcert_aggregator.store import keys, policy, upgrades, upkeep
+from ctxcert_aggregator.store import capacity, keys, policy, retention, upgrades, upkeep
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.db.core import Store, StoreFailed
 from ctxcert_aggregator.web import server as web
@@ -35,7 +36,10 @@ from ctxcert_aggregator.web import server as web
 log = structlog.get_logger()
 
 _PRUNE_EVERY_S = 3600
+_CHECK_CAPACITY_EVERY_S = 3600
 _REVIEW_AGAIN_S = 5
+# While a thread judges, a read waits this long for the interpreter at each of its steps. Python's default is 5 ms.
+_THREAD_SLICE_S = 0.0002
 _JOIN_LIMITS = [("grpc.max_receive_message_length", 16 * 1024)]  # anyone may call the join port
 _MOST_JOINS_AT_ONCE = 256
 
@@ -51,6 +55,7 @@ async def run(config: AggregatorConfig, state_dir: Path) -> None:
     authority = load_authority(state_dir)
     location = store_of(state_dir, config.database)
     allow_many_connections()
+    sys.setswitchinterval(_THREAD_SLICE_S)
     for port in config.ports:
         check_free(config.listen_address(port))
     with state.own(state_dir):
@@ -87,6 +92,7 @@ async def _serve(store: Store, authority: Authority, config: AggregatorConfig, s
             web.run(config, store, admin.nodes),
             _review_old_records(store),
             _prune_regularly(store, config),
+            _warn_of_low_capacity(store, config),
             _report_health(store, health),
             report_to_systemd(),
         )
@@ -142,12 +148,26 @@ async def _review_old_records(store: Store) -> None:
 
 
 async def _prune_regularly(store: Store, rules: Rules) -> None:
-    """Delete old samples every hour, in small transactions, until none are left."""
+    """Delete old samples and records every hour, in small transactions, until none are left."""
     keep_for = timedelta(days=rules.keep_samples_days)
     while True:
         try:
             while await upkeep.prune(store, keep_for, datetime.now(UTC)):
                 pass
+            if rules.keep_records_days:
+                await retention.prune_records(store, timedelta(days=rules.keep_records_days), datetime.now(UTC))
         except StoreFailed as error:
             log.error("pruning failed", error=str(error))
         await asyncio.sleep(_PRUNE_EVERY_S)
+
+
+async def _warn_of_low_capacity(store: Store, rules: Rules) -> None:
+    """Log a warning every hour for as long as the cap on runs is too low."""
+    while True:
+        try:
+            load = await capacity.read(store, rules.max_runs, rules.windows, datetime.now(UTC))
+            if load.warning:
+                log.warning("too few runs", reason=load.warning)
+        except StoreFailed as error:
+            log.error("capacity not checked", error=str(error))
+        await asyncio.sleep(_CHECK_CAPACITY_EVERY_S)

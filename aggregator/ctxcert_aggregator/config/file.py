@@ -19,6 +19,8 @@ class Rules(Section):
     max_runs: Annotated[int, Field(ge=1)] = 10
     windows: list[Window] = Field(default_factory=list)
     keep_samples_days: Annotated[int, Field(ge=1, le=36500)] = 90
+    # Without it, records are kept for good. A valid record may borrow the probes of one that is 150 days old.
+    keep_records_days: Annotated[int, Field(ge=180, le=36500)] | None = None
     spot_checks_per_day: Annotated[int, Field(ge=0, le=1440)] = 144  # of each cell
 
     @property

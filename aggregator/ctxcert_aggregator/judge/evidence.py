@@ -94,6 +94,11 @@ class Evidence:
         return self._by_tier[None]
 
     @cached_property
+    def windows(self) -> set[int]:
+        """The sizes of the windows that any turn was served in."""
+        return {sample.window_tokens for sample in self.samples} - {0}
+
+    @cached_property
     def stored(self) -> "Evidence":
         """The part that was there before this job."""
         return self._of_runs(self.runs[: self.stored_runs])

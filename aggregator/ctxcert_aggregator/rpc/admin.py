@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
-from ctxcert.answers.lifecycle import claim_of
 from ctxcert.rpc.addresses import checked_name, join_address
 from ctxcert.trust.joining import JoinString
 from ctxcert.v1 import admin_service_pb2 as pb
@@ -18,17 +17,16 @@ from ctxcert.v1.identity_service_pb2 import ROLE_ADMIN, ROLE_AGENT, ROLE_READER
 from ctxcert.v1.policy_pb2 import Profile
 from ctxcert_aggregator.admin.authority import Authority
 from ctxcert_aggregator.config.file import AggregatorConfig
-from ctxcert_aggregator.judge.climb.ladder import climb_ladder
-from ctxcert_aggregator.judge.evidence import Evidence
-from ctxcert_aggregator.judge.record.issue import issue_record
 from ctxcert_aggregator.policy.profiles import problem_with
 from ctxcert_aggregator.rpc.access import Context, peer
 from ctxcert_aggregator.rules import queue
 from ctxcert_aggregator.rules.flags import label_flags, node_flags
+from ctxcert_aggregator.scheduler import policy_changes
 from ctxcert_aggregator.scheduler.loop import Scheduler
 from ctxcert_aggregator.scheduler.sessions import Sessions
 from ctxcert_aggregator.store import (
     audit,
+    capacity,
     coverage,
     exports,
     keys,
@@ -85,12 +83,13 @@ class Admin(AdminServiceServicer):
             nodes = [node for node in nodes if node.state != pb.NODE_STATE_REMOVED]
         if peer.get().role != ROLE_ADMIN:
             nodes = [node for node in nodes if node.role == ROLE_AGENT]
-        return pb.ListNodesResponse(nodes=nodes)
+        load = await capacity.read(self._store, self._config.max_runs, self._config.windows, datetime.now(UTC))
+        return pb.ListNodesResponse(nodes=nodes, capacity_warning=load.warning)
 
-    async def nodes(self) -> list[pb.Node]:
-        """Return every node with its flags and its jobs, and why each job waits."""
+    async def nodes(self, names: Sequence[str] = ()) -> list[pb.Node]:
+        """Return the named nodes, or else all. Each comes with its flags and its jobs, and why each job waits."""
         now = datetime.now(UTC)
-        fleet = await listings.fleet(self._store, now)
+        fleet = await listings.fleet(self._store, now, names)
         profiles = await policy.profiles(self._store)
         connected = self._sessions.ready() | fleet.queue.connected_elsewhere
         waiting = queue.plan(fleet.queue, connected, self._config.windows, self._config.max_runs, now).waiting
@@ -119,7 +118,8 @@ class Admin(AdminServiceServicer):
         await members.set_state(self._store, request.name, request.state, _act())
         if request.state == pb.NODE_STATE_REMOVED:
             self._sessions.hang_up_removed(request.name)
-        return next(node for node in await self.nodes() if node.name == request.name)
+        [node] = await self.nodes([request.name])
+        return node
 
     async def ListCertificates(
         self, request: pb.ListCertificatesRequest, context: Context
@@ -139,7 +139,10 @@ class Admin(AdminServiceServicer):
         return revoked.certificate
 
     async def Recertify(self, request: pb.RecertifyRequest, context: Context) -> pb.RecertifyResponse:
-        cells = await requests.recertify(self._store, request, self._config.fleet_level, _act())
+        if request.dry_run:
+            cells = await requests.preview(self._store, request.selector)
+        else:
+            cells = await requests.recertify(self._store, request, self._config.fleet_level, _act())
         return pb.RecertifyResponse(cells=cells, estimate_s=_estimate_s(cells, self._config.max_runs))
 
     async def GetPolicy(self, request: pb.GetPolicyRequest, context: Context) -> pb.GetPolicyResponse:
@@ -150,15 +153,9 @@ class Admin(AdminServiceServicer):
         _check_policy(profiles)
         level = self._config.fleet_level
         affected = await policy.affected(self._store, profiles, datetime.now(UTC))
-        for item in affected:
-            evidence = await policy.evidence_for(self._store, item, level, datetime.now(UTC))
-            if evidence is None:
-                continue
-            claim = await asyncio.to_thread(_settled_claim, evidence)
-            if claim is not None:
-                item.change.after_context = claim
+        successors = await policy_changes.judge_again(self._store, affected, level, dry_run=request.dry_run)
         if not request.dry_run:
-            await policy.apply(self._store, profiles, level, _act())
+            await policy.apply(self._store, profiles, level, _act(), successors, self._authority.secret)
             # After this pass, whatever needs no measuring is valid again. It is shielded, since a cancelled pass
             # could leave a run leased and never sent.
             await asyncio.shield(self._scheduler.take_pass())
@@ -205,10 +202,3 @@ def _estimate_s(cells: Sequence[pb.Recertification], max_runs: int) -> float:
         seconds_by_node[cell.node] += round(cell.estimate_s)
     slowest_node_s = max(seconds_by_node.values())
     return max(slowest_node_s, seconds_by_node.total() / max_runs)
-
-
-def _settled_claim(evidence: Evidence) -> int | None:
-    """Return the context that the evidence gives, or None if more has to be measured."""
-    if climb_ladder(evidence).needs:
-        return None
-    return claim_of(issue_record(evidence, "", datetime.now(UTC)))

@@ -15,6 +15,7 @@ from ctxcert.v1.run_pb2 import RunEnd
 from ctxcert.v1.sample_pb2 import ERROR_KIND_CELL_CHANGED, Error, Sample
 from ctxcert_aggregator.judge.intake import nonsense_in, problem_with_inventory
 from ctxcert_aggregator.rpc.access import Context, Peer, check_expiry, peer, refuse
+from ctxcert_aggregator.rpc.sample_batches import SampleBatches
 from ctxcert_aggregator.scheduler.loop import Scheduler
 from ctxcert_aggregator.scheduler.sessions import Session, Sessions
 from ctxcert_aggregator.scheduler.spot_checker import is_spot_check
@@ -32,6 +33,7 @@ class Agents(AgentServiceServicer):
         self._store = store
         self._sessions = sessions
         self._scheduler = scheduler
+        self._samples = SampleBatches(store)
 
     async def Work(self, request_iterator: AsyncIterator[AgentMessage], context: Context) -> None:  # type: ignore[override]
         messages = aiter(request_iterator)
@@ -100,8 +102,7 @@ class Agents(AgentServiceServicer):
             if message.HasField("inventory"):
                 await self._take_inventory(node, session, message.inventory)
             elif message.HasField("sample"):
-                ack = await self._take_sample(node, message.sample)
-                session.send(AggregatorMessage(ack=ack))
+                await self._take_sample(node, session, message.sample)
             elif message.HasField("run_end"):
                 ack = await self._end_run(node, message.run_end)
                 session.send(AggregatorMessage(ack=ack))
@@ -121,17 +122,21 @@ class Agents(AgentServiceServicer):
             session.reported.set()
             self._scheduler.wake()
 
-    async def _take_sample(self, node: str, sample: Sample) -> Ack:
+    async def _take_sample(self, node: str, session: Session, sample: Sample) -> None:
+        """Store a sample and acknowledge it. Only then is it looked at."""
         ack = Ack(run_id=sample.run_id, index=sample.index)
+        is_new = False
         try:
             if is_spot_check(sample.run_id):
                 self._scheduler.spot_checker.take_sample(node, sample)
-            elif await deliveries.add_sample(self._store, node, sample, datetime.now(UTC)):
-                await self._scheduler.climber.took_sample(node, sample)
+            else:
+                is_new = await self._samples.add(node, sample)
         except Refused as refusal:
             ack.refusal = str(refusal)
             log.warning("sample refused", node=node, reason=ack.refusal)
-        return ack
+        session.send(AggregatorMessage(ack=ack))
+        if is_new:
+            await self._scheduler.climber.took_sample(node, sample)
 
     async def _end_run(self, node: str, end: RunEnd) -> Ack:
         if problem := nonsense_in(end):

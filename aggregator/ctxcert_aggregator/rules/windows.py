@@ -70,6 +70,20 @@ def span(windows: Sequence[Window], now: datetime) -> Span:
     return Span(first.start, end)
 
 
+def open_share(windows: Sequence[Window], now: datetime) -> float:
+    """Return the share of the coming week in which any of the windows is open."""
+    week = timedelta(weeks=1)
+    open_for = timedelta()
+    counted_until = now
+    for opening in sorted(opening for window in windows for opening in _openings(window, now)):
+        start = max(opening.start, counted_until)
+        end = min(opening.end, now + week)
+        if end > start:
+            open_for += end - start
+            counted_until = end
+    return open_for / week
+
+
 def _openings(window: Window, now: datetime) -> Iterator[Span]:
     """Yield a window's openings that have not ended yet."""
     zone = ZoneInfo(window.timezone)

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 import structlog
 
 from ctxcert.abilities import missing, needed_for
 from ctxcert.v1.agent_service_pb2 import AggregatorMessage, Lease
-from ctxcert.v1.bundle_pb2 import Dossier
 from ctxcert.v1.control_service_pb2 import Progress
 from ctxcert.v1.record_pb2 import Record
 from ctxcert.v1.run_pb2 import STAGE_CONFIRM, STAGE_EXTRA, Run
@@ -22,18 +22,18 @@ from ctxcert_aggregator.judge.climb.forecast import remaining_s
 from ctxcert_aggregator.judge.climb.ladder import Ladder, climb_ladder
 from ctxcert_aggregator.judge.climb.plan import is_worth_judging, next_run, still_wanted
 from ctxcert_aggregator.judge.evidence import Evidence
-from ctxcert_aggregator.judge.record.issue import issue_record
-from ctxcert_aggregator.judge.samples import pool
 from ctxcert_aggregator.judge.samples.incidents import with_last_silence
-from ctxcert_aggregator.rules import outcomes, spot_checks
+from ctxcert_aggregator.rules import outcomes
 from ctxcert_aggregator.rules.jobs import ATTENDED
 from ctxcert_aggregator.rules.queue import Job, Start
 from ctxcert_aggregator.scheduler import experiments
+from ctxcert_aggregator.scheduler.lookout import Lookout
+from ctxcert_aggregator.scheduler.new_records import new_record
+from ctxcert_aggregator.scheduler.run_stopper import RunStopper
 from ctxcert_aggregator.scheduler.sessions import Sessions
 from ctxcert_aggregator.scheduler.watchers import Watchers
 from ctxcert_aggregator.store import ladders, runs
 from ctxcert_aggregator.store.db.core import Refused, Store, StoreFailed
-from ctxcert_aggregator.store.records import NewRecord
 
 log = structlog.get_logger()
 
@@ -41,6 +41,12 @@ _PAUSE_PER_FAILED_RUN = timedelta(seconds=1)
 _NO_TIME_TO_RECHECK = (
     "the time ran out before fresh turns had checked the stored samples, which are kept; raise --max-time"
 )
+
+
+class _NextRun(NamedTuple):
+    job_id: str
+    run: Run  # not yet leased
+    lookout: Lookout
 
 
 class Climber:
@@ -62,6 +68,12 @@ class Climber:
         self._wake = wake
         self._due_for_extras: dict[str, Job] = {}  # by id, and only within one pass
         self.deadlines: dict[str, datetime] = {}  # by the id of an attended job
+        self._next_runs: dict[str, _NextRun] = {}  # by node, of the job that this pass judged last there
+        self.stopper = RunStopper(store, sessions)
+
+    def begin_pass(self) -> None:
+        """Forget the runs that were planned in the last pass, since their evidence may have changed."""
+        self._next_runs.clear()
 
     async def issue_what_waits(self) -> None:
         """Issue the records of the jobs whose extra run this pass has not started. No record waits for one."""
@@ -71,6 +83,10 @@ class Climber:
 
     async def advance(self, job: Job, start: Start | None = None, *, with_extras: bool = True) -> None:
         """Judge a job's evidence and act on the result. A run is leased only with the plan's `start`."""
+        judged = self._next_runs.pop(job.node, None)
+        if start and judged and judged.job_id == job.id:
+            await self._start(job, judged, start)
+            return
         evidence = await ladders.evidence(self._store, job.id, _now())
         if evidence is None:
             return
@@ -86,7 +102,7 @@ class Climber:
 
     async def _judge(self, job: Job, evidence: Evidence, start: Start | None, with_extras: bool) -> None:
         self._due_for_extras.pop(job.id, None)
-        recheck = await asyncio.to_thread(stored.recheck, evidence)
+        recheck = await asyncio.to_thread(stored.recheck, evidence) if evidence.stored_runs else None
         if isinstance(recheck, stored.Disagreement):
             await self._leave_stored_samples(job, evidence, recheck, start)
             return
@@ -117,12 +133,23 @@ class Climber:
                 return
             await self._finish(job, evidence, known, now)
             self._wake()
-        elif start is None:
+            return
+        upcoming = _NextRun(job.id, planned, Lookout(evidence, planned.tier_tokens))
+        if start is None:
             not_before = now + _PAUSE_PER_FAILED_RUN * failed_in_a_row(evidence)
             await ladders.continue_job(self._store, job.id, outcomes.lowest_failure(known), not_before, now)
-        elif run := await self._lease(job, planned):
-            self._send(job, run, start.until)
+            if job.cause != ATTENDED:  # which may have a deadline, and is planned for that when it starts
+                self._next_runs[job.node] = upcoming
+        elif (run := await self._start(job, upcoming, start)) and job.id in self._watchers:
             self._watchers.tell(job.id, Progress(run=run, remaining_s=self._remaining_s(job.id, evidence, ladder)))
+
+    async def _start(self, job: Job, upcoming: _NextRun, start: Start) -> Run | None:
+        """Lease a job's next run and send it. Return the run, or None if it cannot be leased now."""
+        run = await self._lease(job, upcoming.run)
+        if run:
+            self.stopper.expect(job.node, run, upcoming.lookout)
+            self._send(job, run, start.until)
+        return run
 
     def _remaining_s(self, job_id: str, evidence: Evidence, ladder: Ladder) -> float | None:
         seconds = remaining_s(evidence, ladder)
@@ -203,23 +230,14 @@ class Climber:
 
     async def _issue(self, job: Job, evidence: Evidence) -> None:
         now = _now()
-        record = await asyncio.to_thread(issue_record, evidence, job.node, now)
-        earlier_runs = [past.run.id for past in evidence.runs if past.earlier_job]
+        new = await asyncio.to_thread(new_record, evidence, job.node, now)
         data = await ladders.conclude(
             self._store,
             job.id,
-            NewRecord(
-                record,
-                measuring_ms=outcomes.measuring_ms(evidence),
-                earlier_runs=earlier_runs,
-                lent=Dossier(basis=evidence.basis, pool=evidence.pool),
-                scores=pool.own_scores(evidence),
-                spots=evidence.spots,
-                spot_check=spot_checks.run_for(record, evidence),
-            ),
+            new,
             secret=self._secret,
             fleet_level=self._rules.fleet_level,
-            retry=outcomes.deserves_retry(record),
+            retry=outcomes.deserves_retry(new.record),
             now=now,
         )
         if data:
@@ -230,7 +248,14 @@ class Climber:
             self._watchers.tell(job.id, Progress(record=issued, remaining_s=0))
 
     async def took_sample(self, node: str, sample: Sample) -> None:
-        """Tell a watcher of a new sample, and stop a long run as soon as it has decided its tier."""
+        """Act on a sample that has been stored and acknowledged. Only `ctxcert certify` has a watcher."""
+        if self._watchers:
+            await self._took_watched_sample(node, sample)
+        else:
+            self.stopper.took_sample(node, sample)
+
+    async def _took_watched_sample(self, node: str, sample: Sample) -> None:
+        """Tell a watcher of a new sample and the time left, and stop a long run as soon as it has decided its tier."""
         current = await runs.current(self._store, node)
         if current is None or current.job_id is None:
             return

@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 
 import structlog
 
+from ctxcert.system.service import run_together
 from ctxcert_aggregator.config.file import Rules
 from ctxcert_aggregator.rules.queue import Queue, plan
 from ctxcert_aggregator.rules.skew import too_old_reason
@@ -27,6 +28,7 @@ log = structlog.get_logger()
 _IDLE_S = 15
 _AFTER_FAILURE_S = 1
 _FEW_AGENTS = 20
+_SHORTEST_REST_S = 0.5
 _LONGEST_REST_S = 1
 
 
@@ -47,7 +49,10 @@ class Scheduler:
         self._wake.set()
 
     async def run(self) -> None:
-        """Take one pass after another, until cancelled."""
+        """Take one pass after another, and stop the runs that have decided their tier, until cancelled."""
+        await run_together(self._take_passes(), self.climber.stopper.run())
+
+    async def _take_passes(self) -> None:
         while True:
             self._wake.clear()
             started = time.monotonic()
@@ -65,15 +70,17 @@ class Scheduler:
     def _rest_s(self, pass_took_s: float) -> float:
         """Return the least time between two passes.
 
-        When a whole fleet reconnects, each agent wakes the loop, and the store needs time to greet them.
+        A pass reads the whole queue, so in a large fleet each has to serve many events. And when such a fleet
+        reconnects, each agent wakes the loop, and the store needs time to greet them.
         """
         if len(self._sessions) <= _FEW_AGENTS:
             return 0
-        return min(pass_took_s, _LONGEST_REST_S)
+        return min(max(pass_took_s, _SHORTEST_REST_S), _LONGEST_REST_S)
 
     async def take_pass(self) -> float:
         """Do all that is due now. Return the seconds until the next pass, should nothing happen before."""
         async with self._one_pass_at_a_time:
+            self.climber.begin_pass()
             await self._report_presence()
             await jobs.queue_due(self._store, self._rules.fleet_level, datetime.now(UTC))
             queue = await self._judged_queue()

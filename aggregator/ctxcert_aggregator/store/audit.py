@@ -7,6 +7,7 @@ from ctxcert.text.times import stamp
 from ctxcert.v1.admin_service_pb2 import AuditEntry
 from ctxcert_aggregator.store import counters
 from ctxcert_aggregator.store.db.core import Sql, insert, moment, ms, query
+from ctxcert_aggregator.store.rows import among
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ def note(sql: Sql, act: Act, action: str, node: str = "", detail: str = "") -> N
 @query
 def latest(sql: Sql, limit: int, node: str) -> list[AuditEntry]:
     """Return the last entries, oldest first. An empty `node` means all nodes."""
-    rows = sql("SELECT * FROM audit WHERE ? IN ('', node) ORDER BY sequence DESC LIMIT ?", node, limit)
+    names = [node] if node else []
+    rows = sql(f"SELECT * FROM audit WHERE {among('node', names)} ORDER BY sequence DESC LIMIT ?", *names, limit)
     return [
         AuditEntry(
             sequence=row.sequence,

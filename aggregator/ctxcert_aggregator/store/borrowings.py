@@ -93,6 +93,10 @@ def forget_lent(sql: Sql, series_id: str) -> None:
     sql(f"UPDATE borrowings SET lent = ? WHERE sequence IN ({RECORDS_OF_SERIES})", b"", series_id)
 
 
+def delete(sql: Sql, sequence: int) -> None:
+    sql("DELETE FROM borrowings WHERE sequence = ?", sequence)
+
+
 def basis_for(
     sql: Sql, node: str, cell_id: str, profile: Profile, series_id: str | None, now: datetime
 ) -> Basis | None:

@@ -7,6 +7,7 @@ from ctxcert.v1.agent_service_pb2 import Hello
 from ctxcert.v1.policy_pb2 import Profile
 from ctxcert_aggregator.rules.labels import applies, profiles_for
 from ctxcert_aggregator.store.db.core import Sql, query
+from ctxcert_aggregator.store.rows import among
 
 
 def in_force(sql: Sql) -> list[Profile]:
@@ -14,9 +15,10 @@ def in_force(sql: Sql) -> list[Profile]:
     return [Profile.FromString(row.profile) for row in sql("SELECT profile FROM profiles ORDER BY name")]
 
 
-def labels_by_node(sql: Sql) -> dict[str, Mapping[str, str]]:
+def labels_by_node(sql: Sql, nodes: Sequence[str] = ()) -> dict[str, Mapping[str, str]]:
     """Return the labels of each node whose agent has connected, unless it was removed."""
-    rows = sql("SELECT name, hello FROM nodes WHERE hello IS NOT NULL AND state <> ?", NODE_STATE_REMOVED)
+    where = f"hello IS NOT NULL AND state <> ? AND {among('name', nodes)}"
+    rows = sql(f"SELECT name, hello FROM nodes WHERE {where}", NODE_STATE_REMOVED, *nodes)
     return {row.name: Hello.FromString(row.hello).labels for row in rows}
 
 
@@ -30,13 +32,13 @@ def profiles_of(sql: Sql, node: str) -> list[Profile]:
     return profiles_for(profiles, hello.labels)
 
 
-def left_out(sql: Sql) -> set[tuple[str, str]]:
+def left_out(sql: Sql, nodes: Sequence[str] = ()) -> set[tuple[str, str]]:
     """Return the names of each node and profile where the node lacks a label that the profile asks for."""
     labelled = [profile for profile in in_force(sql) if profile.labels]
     if not labelled:
         return set()
     pairs = set()
-    for node, labels in labels_by_node(sql).items():
+    for node, labels in labels_by_node(sql, nodes).items():
         pairs.update({(node, profile.name) for profile in labelled if not applies(profile, labels)})
     return pairs
 

@@ -1,6 +1,8 @@
 """Taking in what an agent delivers for a run: its samples and its end. Receiving either twice is harmless."""
 
+from collections.abc import Sequence
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from ctxcert.v1.run_pb2 import STAGE_EXTRA, Run, RunEnd
 from ctxcert.v1.sample_pb2 import Sample
@@ -12,6 +14,11 @@ from ctxcert_aggregator.store.db.core import WORK, Refused, Sql, ms, transaction
 from ctxcert_aggregator.store.rows import RunRow
 
 
+class Delivery(NamedTuple):
+    node: str
+    sample: Sample
+
+
 def _assigned_run(sql: Sql, node: str, run_id: str) -> RunRow:
     run = runs.find(sql, node, run_id)
     if run is None:
@@ -20,7 +27,18 @@ def _assigned_run(sql: Sql, node: str, run_id: str) -> RunRow:
 
 
 @transaction
-def add_sample(sql: Sql, node: str, sample: Sample, now: datetime) -> bool:
+def add_samples(sql: Sql, delivered: Sequence[Delivery], now: datetime) -> list[bool | Refused]:
+    """Store samples, and return for each whether it is new, or why it was refused."""
+    outcomes: list[bool | Refused] = []
+    for node, sample in delivered:
+        try:
+            outcomes.append(_add_sample(sql, node, sample, now))
+        except Refused as refusal:  # nothing of this sample has been written
+            outcomes.append(refusal)
+    return outcomes
+
+
+def _add_sample(sql: Sql, node: str, sample: Sample, now: datetime) -> bool:
     """Store a sample, or return False if it is there already. A refused one leaves a gap, which voids its run."""
     run = _assigned_run(sql, node, sample.run_id)
     if problem := problem_with_sample(sample, Run.FromString(run.run), run.result_class):

@@ -22,3 +22,7 @@ def of_record(sql: Sql, sequence: int) -> SpotSamples | None:
 def delete_of_series(sql: Sql, series_id: str) -> None:
     """Delete the checks of the records that rest on a series."""
     sql(f"DELETE FROM judged_spots WHERE sequence IN ({RECORDS_OF_SERIES})", series_id)
+
+
+def delete(sql: Sql, sequence: int) -> None:
+    sql("DELETE FROM judged_spots WHERE sequence = ?", sequence)

@@ -34,7 +34,7 @@ from ctxcert_aggregator.store import (
     spots,
 )
 from ctxcert_aggregator.store.audit import Act, note
-from ctxcert_aggregator.store.db.core import WORK, Sql, moment, ms, transaction
+from ctxcert_aggregator.store.db.core import WORK, Sql, Store, moment, ms, query, transaction
 from ctxcert_aggregator.store.rows import OF_CELL, OF_PROFILE, JobRow
 
 # Long enough to resume a job or try other budgets; short enough that the host is still as it was.
@@ -44,13 +44,27 @@ _SIDE_BY_SIDE = timedelta(hours=1)
 _CLAIMS_TIER = "(certified_context >= ? OR provisional_context >= ?)"
 
 
+async def evidence(store: Store, job_id: str, now: datetime) -> Evidence | None:
+    """Return all that the judge needs for a job, or None if the job is gone.
+
+    Only a new job takes the write lock, to get its series.
+    """
+    if found := await _read_evidence(store, job_id, now):
+        return found
+    await _give_series(store, job_id, now)
+    return await _read_evidence(store, job_id, now)
+
+
 @transaction
-def evidence(sql: Sql, job_id: str, now: datetime) -> Evidence | None:
-    """Return all that the judge needs for a job, or None if the job is gone. A new job gets its series here."""
+def _give_series(sql: Sql, job_id: str, now: datetime) -> None:
     job = jobs.find_ours(sql, job_id)
     if job and not job.series_id:
         _choose_series(sql, job, now)
-        job = jobs.find_ours(sql, job_id)
+
+
+@query
+def _read_evidence(sql: Sql, job_id: str, now: datetime) -> Evidence | None:
+    job = jobs.find_ours(sql, job_id)
     if not job or not job.series_id:
         return None
     cell = Cell.FromString(job.cell or b"")
@@ -134,7 +148,7 @@ def lease(sql: Sql, job_id: str, planned: Run, max_runs: int, now: datetime) -> 
     """
     job = jobs.find_ours(sql, job_id)
     open_runs = sql("SELECT node, lease_ends_ms FROM runs WHERE ending IS NULL")
-    if not job or any(run.node == job.node for run in open_runs):
+    if not job or not job.series_id or any(run.node == job.node for run in open_runs):
         return None
     leased = [run for run in open_runs if run.lease_ends_ms > ms(now)]
     if len(leased) >= max_runs:
@@ -173,9 +187,12 @@ def disprove_others(sql: Sql, job_id: str, tier: int, why: str, now: datetime, *
 
     A fault with several users says nothing against the records for fewer. A leak spares only those for one.
     """
-    job = jobs.find_ours(sql, job_id)
-    if not job:
-        return
+    if job := jobs.find_ours(sql, job_id):
+        end_disproved(sql, job, tier, why, now, is_leak=is_leak)
+
+
+def end_disproved(sql: Sql, job: JobRow, tier: int, why: str, now: datetime, *, is_leak: bool) -> None:
+    """Do what `disprove_others` does, within a transaction."""
     older_series = f"SELECT id FROM series WHERE {OF_CELL} AND opened_ms < (SELECT opened_ms FROM series WHERE id = ?)"
     where = f"{OF_CELL} AND {_CLAIMS_TIER} AND series_id IN ({older_series})"
     values: tuple[object, ...] = (job.node, job.cell_id, tier, tier, job.node, job.cell_id, job.series_id)
@@ -217,7 +234,23 @@ def conclude(
     Return None if the job or its evidence has changed meanwhile, or if the cell keeps the certificate that it has.
     """
     job = jobs.find_ours(sql, job_id)
-    if not job or not job.series_id or not runs.all_ended(sql, job.series_id):
+    if not job:
+        return None
+    return conclude_job(sql, job, new, secret=secret, fleet_level=fleet_level, retry=retry, now=now)
+
+
+def conclude_job(
+    sql: Sql,
+    job: JobRow,
+    new: records.NewRecord,
+    *,
+    secret: bytes,
+    fleet_level: Level.ValueType,
+    retry: bool,
+    now: datetime,
+) -> bytes | None:
+    """Do what `conclude` does, within a transaction."""
+    if not job.series_id or not runs.all_ended(sql, job.series_id):
         return None
     judged_runs = set(new.record.provenance.run_ids)
     if set(runs.ids_of_series(sql, job.series_id)) != judged_runs or job.level != new.record.level:

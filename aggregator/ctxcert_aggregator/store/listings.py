@@ -1,6 +1,8 @@
 """Nodes and certificates as operators see them."""
 
+import functools
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
@@ -14,10 +16,10 @@ from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.rules import outliers
 from ctxcert_aggregator.rules.flags import LastReport
 from ctxcert_aggregator.rules.queue import Queue
-from ctxcert_aggregator.rules.selection import selects
+from ctxcert_aggregator.rules.selection import named_nodes, selects
 from ctxcert_aggregator.store import coverage, queue, records, spots
 from ctxcert_aggregator.store.db.core import Sql, moment, moment_or_none, ms, query
-from ctxcert_aggregator.store.rows import OF_MODEL, NodeRow, RecordRow, select, typed
+from ctxcert_aggregator.store.rows import OF_MODEL, NodeRow, RecordRow, among, select, typed
 
 _ENOUGH_PEERS = 32  # for a median
 
@@ -61,21 +63,25 @@ def _certificate(row: RecordRow, now: datetime) -> Certificate:
     return certificate
 
 
-def _outlier_flags(sql: Sql, now: datetime, cell_id: str = "") -> dict[int, list[Flag]]:
-    """Return the outlier flags of the valid records, by sequence number. An empty `cell_id` means all cells."""
-    groups = defaultdict(list)
-    statement = f"SELECT * FROM records WHERE {records.VALID_AT} AND ? IN ('', cell_id)"
-    for row in select(sql, RecordRow, statement, ms(now), cell_id):
-        groups[row.cell_id, row.profile_name].append(row)
+def _outlier_flags(sql: Sql, rows: Iterable[RecordRow], now: datetime) -> dict[int, list[Flag]]:
+    """Return the outlier flags of those records that are valid, by sequence number."""
+    peers_of = functools.cache(lambda cell_id, profile_name: _peer_speeds(sql, cell_id, profile_name, now))
     flags = {}
-    for group in groups.values():
-        speeds = {row.sequence: outliers.speeds(Record.FromString(row.record)) for row in group}
-        step = 1 + len(group) // _ENOUGH_PEERS
-        some_sequences = [row.sequence for row in group[::step]]
-        for row in group:
-            peers = [speeds[sequence] for sequence in some_sequences if sequence != row.sequence]
-            flags[row.sequence] = outliers.flags(row.model, speeds[row.sequence], peers, _last_speeds(sql, row))
+    for row in rows:
+        if not row.latest or status_at(row.status, moment(row.expires_ms), now) != STATUS_VALID:
+            continue
+        own = outliers.speeds(Record.FromString(row.record))
+        peers = [speeds for node, speeds in peers_of(row.cell_id, row.profile_name).items() if node != row.node]
+        flags[row.sequence] = outliers.flags(row.model, own, peers, _last_speeds(sql, row))
     return flags
+
+
+def _peer_speeds(sql: Sql, cell_id: str, profile_name: str, now: datetime) -> dict[str, outliers.Speeds]:
+    """Return the speeds of some of the nodes that have a valid record of a cell, by node."""
+    where = f"{records.VALID_AT} AND cell_id = ? AND profile_name = ?"
+    statement = f"SELECT node, record FROM records WHERE {where} ORDER BY series_id LIMIT ?"
+    rows = sql(statement, ms(now), cell_id, profile_name, _ENOUGH_PEERS)
+    return {row.node: outliers.speeds(Record.FromString(row.record)) for row in rows}
 
 
 def _last_speeds(sql: Sql, row: RecordRow) -> outliers.Speeds:
@@ -95,18 +101,24 @@ def _last_speeds(sql: Sql, row: RecordRow) -> outliers.Speeds:
 @query
 def certificates(sql: Sql, request: ListCertificatesRequest, now: datetime) -> list[Certificate]:
     """Return the latest certificate of each selected cell and profile, by node, model and profile."""
-    if request.all:
-        candidates = _candidates(sql, "latest = 1")
+    names = named_nodes(request.selector)
+    if names or request.all:
+        candidates = _candidates(sql, f"latest = 1 AND {among('records.node', names)}", *names)
     else:
-        candidates = _only_current(sql, _candidates(sql, records.RECENT_AT, ms(now)), now)
-    flags = _outlier_flags(sql, now)
-    listed = []
+        candidates = _candidates(sql, records.RECENT_AT, ms(now))
+    if not request.all:
+        candidates = _only_current(sql, candidates, names, now)
+    selected = []
     for candidate in candidates:
         row = candidate.row
         if selects(request.selector, row.node, Hello.FromString(candidate.hello).labels, row.model):
-            found = _certificate(row, now)
-            found.flags.extend(flags.get(row.sequence, []))
-            listed.append(found)
+            selected.append(row)
+    flags = _outlier_flags(sql, selected, now)
+    listed = []
+    for row in selected:
+        found = _certificate(row, now)
+        found.flags.extend(flags.get(row.sequence, []))
+        listed.append(found)
     return listed
 
 
@@ -128,21 +140,22 @@ def _candidates(sql: Sql, where: str, *values: object) -> list[_Candidate]:
     ]
 
 
-def _only_current(sql: Sql, candidates: list[_Candidate], now: datetime) -> list[_Candidate]:
+def _only_current(sql: Sql, candidates: list[_Candidate], names: Sequence[str], now: datetime) -> list[_Candidate]:
     """Keep the records of the profiles in force whose cell exists, or that are the last word on their model.
 
     This is not `find_predecessors`: a model's newest record stays listed even if its cell went back to an older one.
     """
     in_force = {row.name for row in sql("SELECT name FROM profiles")}
-    left_out = coverage.left_out(sql)
+    left_out = coverage.left_out(sql, names)
     newest = {}
     for candidate in candidates:
         row = candidate.row
-        newest[row.node, row.model, row.profile_name] = row.sequence
+        if candidate.cell_exists or not has_expired(moment(row.expires_ms), now):
+            newest[row.node, row.model, row.profile_name] = row.sequence
     current = []
     for candidate in candidates:
         row = candidate.row
-        is_newest = newest[row.node, row.model, row.profile_name] == row.sequence
+        is_newest = newest.get((row.node, row.model, row.profile_name)) == row.sequence
         is_last_word = is_newest and not candidate.node_is_removed and not has_expired(moment(row.expires_ms), now)
         is_in_force = row.profile_name in in_force and (row.node, row.profile_name) not in left_out
         if is_in_force and (candidate.cell_exists or is_last_word):
@@ -156,25 +169,28 @@ def certificate(sql: Sql, sequence: int, now: datetime) -> GetCertificateRespons
     row = records.find(sql, sequence)
     found = _certificate(row, now)
     found.record.ParseFromString(row.record)
-    found.flags.extend(_outlier_flags(sql, now, row.cell_id).get(sequence, []))
+    found.flags.extend(_outlier_flags(sql, [row], now).get(sequence, []))
     statement = f"SELECT * FROM records WHERE {OF_MODEL} ORDER BY sequence DESC"
     history = select(sql, RecordRow, statement, row.node, row.model, row.profile_name)
     return GetCertificateResponse(certificate=found, history=[_certificate(past, now) for past in history])
 
 
 @query
-def fleet(sql: Sql, now: datetime) -> FleetListing:
-    """Return every node, with only its outlier flags so far, and the queue."""
-    by_sequence = _outlier_flags(sql, now)
+def fleet(sql: Sql, now: datetime, names: Sequence[str] = ()) -> FleetListing:
+    """Return the named nodes, or else all, with only their outlier flags so far, and their part of the queue."""
+    statement = f"SELECT * FROM records WHERE {records.VALID_AT} AND {among('node', names)}"
+    valid = select(sql, RecordRow, statement, ms(now), *names)
+    by_sequence = _outlier_flags(sql, valid, now)
     by_node: dict[str, list[Flag]] = defaultdict(list)
-    for row in sql(f"SELECT sequence, node FROM records WHERE {records.VALID_AT}", ms(now)):
-        by_node[row.node] += by_sequence.get(row.sequence, [])
-    rows = sql("SELECT *, (SELECT count(*) FROM cells WHERE node = name) AS cells FROM nodes ORDER BY name")
+    for record in valid:
+        by_node[record.node] += by_sequence[record.sequence]
+    columns = "*, (SELECT count(*) FROM cells WHERE node = name) AS cells"
+    rows = sql(f"SELECT {columns} FROM nodes WHERE {among('name', names)} ORDER BY name", *names)
     nodes = [_listed_node(typed(NodeRow, row), row.cells, by_node[row.name]) for row in rows]
-    spot_checks = spots.statuses(sql)
+    spot_checks = spots.statuses(sql, names)
     for listed in nodes:
         listed.node.spot_checks.extend(spot_checks[listed.node.name])
-    return FleetListing(nodes, queue.read(sql, now))
+    return FleetListing(nodes, queue.read(sql, now, names))
 
 
 def _listed_node(row: NodeRow, cell_count: int, flags: list[Flag]) -> ListedNode:

@@ -12,12 +12,15 @@ from ctxcert.v1.policy_pb2 import Level, Profile
 from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.judge.evidence import Evidence
 from ctxcert_aggregator.rules import jobs as job_rules
+from ctxcert_aggregator.rules import outcomes
 from ctxcert_aggregator.rules.labels import applies, labels_text, profiles_for, without_labels
 from ctxcert_aggregator.rules.staleness import PROFILE_CHANGED, Reason
 from ctxcert_aggregator.store import (
     coverage,
     earlier_errors,
     jobs,
+    keys,
+    ladders,
     nodes,
     probe_scores,
     records,
@@ -28,7 +31,7 @@ from ctxcert_aggregator.store import (
 )
 from ctxcert_aggregator.store.audit import Act, note
 from ctxcert_aggregator.store.db.core import Sql, insert, ms, query, transaction
-from ctxcert_aggregator.store.rows import OF_CELL, OF_PROFILE, select
+from ctxcert_aggregator.store.rows import OF_CELL, OF_PROFILE, JobRow, select
 
 
 class _CellName(NamedTuple):
@@ -40,6 +43,7 @@ class _CellName(NamedTuple):
 class ValidRecord(NamedTuple):
     """A valid record, with its series."""
 
+    sequence: int
     node: str
     cell_id: str
     profile_name: str
@@ -59,6 +63,17 @@ class Affected:
     change: PolicyChange
     profile: Profile | None = None  # None when it is dropped
     basis: ValidRecord | None = None  # a record whose samples can be judged under the profile
+    own: ValidRecord | None = None  # the cell's record under the profile's name
+
+
+@dataclass(frozen=True)
+class Successor:
+    """A record that was judged from stored samples under a new profile, and is not yet issued."""
+
+    new: records.NewRecord
+    replaces: int | None  # the number of the record whose samples these are, if it has the profile's name
+    fault: outcomes.TierFailure | None  # which speaks against the cell's records on older evidence
+    is_leak: bool
 
 
 profiles = query(coverage.in_force)
@@ -97,7 +112,7 @@ def _affected_on_cell(
         if profile is None:
             yield Affected(change)
         else:
-            yield Affected(change, profile, _find_basis(sql, valid, profile))
+            yield Affected(change, profile, _find_basis(sql, valid, profile), own)
 
 
 def _valid_records(sql: Sql, cell: _CellName, now: datetime) -> list[ValidRecord]:
@@ -136,11 +151,17 @@ def evidence_for(sql: Sql, item: Affected, level: Level.ValueType, now: datetime
     if item.profile is None or item.basis is None or not runs.all_ended(sql, item.basis.series_id):
         return None
     cell = Record.FromString(item.basis.record).cell
+    past = runs.of_series(sql, item.basis.series_id)
+    rejudged = None
+    if item.own and item.own.series_id == item.basis.series_id:
+        rejudged = Record.FromString(item.own.record)
     return Evidence(
         cell=cell,
         profile=item.profile,
         level=level,
-        runs=runs.of_series(sql, item.basis.series_id),
+        runs=past,
+        stored_runs=len(past),
+        rejudged=rejudged,
         samples=samples.of_series(sql, item.basis.series_id),
         spots=spots.recent(sql, item.basis.node, item.basis.cell_id, now),
         earlier_errors=earlier_errors.outside_series(sql, item.basis.node, item.basis.cell_id, item.basis.series_id),
@@ -149,18 +170,39 @@ def evidence_for(sql: Sql, item: Affected, level: Level.ValueType, now: datetime
 
 
 @transaction
-def apply(sql: Sql, wanted: Sequence[Profile], level: Level.ValueType, act: Act) -> None:
+def apply(
+    sql: Sql,
+    wanted: Sequence[Profile],
+    level: Level.ValueType,
+    act: Act,
+    successors: Sequence[Successor] = (),
+    secret: bytes = keys.NO_SECRET,
+) -> None:
     """Make these the fleet's profiles.
 
-    Affected records go stale at once. Their jobs go on from the same samples, and may need no more.
+    Affected records end, and their `successors` are issued in the same step. The other cells get a job that goes on
+    from the same samples.
     """
     current = coverage.in_force(sql)
     items = _affected(sql, wanted, act.now)
     _replace_profiles(sql, current, wanted, act)
     for node, name in sorted(coverage.left_out(sql)):
         _leave_out(sql, node, name, act)
-    for item in items:
-        _end_and_requeue(sql, item, level, act)
+    by_replaced = {successor.replaces: successor for successor in successors}
+    # All records end before any is issued, so that nothing is held against one that is about to end.
+    job_ids = [_end_and_requeue(sql, item, level, act) for item in items]
+    for item, job_id in zip(items, job_ids, strict=True):
+        if item.own and item.own.sequence in by_replaced and (job := jobs.find(sql, job_id)):
+            _issue(sql, job, by_replaced[item.own.sequence], secret, level, act.now)
+
+
+def _issue(sql: Sql, job: JobRow, successor: Successor, secret: bytes, level: Level.ValueType, now: datetime) -> None:
+    """Conclude a new job with the record that was judged for it. If its runs have changed since, the job stays."""
+    if successor.fault:
+        tier, why = successor.fault
+        ladders.end_disproved(sql, job, tier, why, now, is_leak=successor.is_leak)
+    retry = outcomes.deserves_retry(successor.new.record)
+    ladders.conclude_job(sql, job, successor.new, secret=secret, fleet_level=level, retry=retry, now=now)
 
 
 def follow_labels(sql: Sql, node: str, before: Mapping[str, str], after: Mapping[str, str], now: datetime) -> None:
@@ -200,12 +242,14 @@ def _on_one_line(profile: Profile) -> str:
     return " ".join(str(profile).split())
 
 
-def _end_and_requeue(sql: Sql, item: Affected, level: Level.ValueType, act: Act) -> None:
+def _end_and_requeue(sql: Sql, item: Affected, level: Level.ValueType, act: Act) -> str | None:
+    """End an item's record. If it has samples to go on from, queue a job and return its id."""
     change = item.change
     why = "its profile was dropped" if change.dropped else "its profile changed"
     reason = Reason(why, PROFILE_CHANGED)
     records.end(sql, STATUS_STALE, reason, act, OF_PROFILE, change.node, change.cell_id, change.latency_tier)
-    if item.profile is not None and item.basis is not None:
-        cell = Record.FromString(item.basis.record).cell.SerializeToString()
-        state = job_rules.rejudged(level, item.basis.series_id)
-        jobs.add(sql, change.node, change.cell_id, item.profile, state, act.now, cell=cell)
+    if item.profile is None or item.basis is None:
+        return None
+    cell = Record.FromString(item.basis.record).cell.SerializeToString()
+    state = job_rules.rejudged(level, item.basis.series_id)
+    return jobs.add(sql, change.node, change.cell_id, item.profile, state, act.now, cell=cell)

@@ -1,5 +1,6 @@
 """Reading the queue: all that the scheduler needs to choose among the jobs."""
 
+from collections.abc import Sequence
 from datetime import datetime
 
 from ctxcert.abilities import abilities_of
@@ -10,11 +11,13 @@ from ctxcert_aggregator.rules.queue import Job, NodeStatus, OpenRun, Queue
 from ctxcert_aggregator.rules.skew import missing_for_job, needed_by_stored
 from ctxcert_aggregator.store import presence
 from ctxcert_aggregator.store.db.core import Sql, moment, moment_or_none, ms, query
+from ctxcert_aggregator.store.rows import among
 
 
-def read(sql: Sql, now: datetime) -> Queue:
+def read(sql: Sql, now: datetime, nodes: Sequence[str] = ()) -> Queue:
+    """Return the queue. With `nodes` it has only their jobs, but still every open run."""
     return Queue(
-        jobs=_jobs(sql, now),
+        jobs=_jobs(sql, now, nodes),
         open_runs=_open_runs(sql, now),
         connected_elsewhere=presence.connected_elsewhere(sql),
     )
@@ -23,10 +26,11 @@ def read(sql: Sql, now: datetime) -> Queue:
 read_queue = query(read)
 
 
-def _node_statuses(sql: Sql) -> dict[str, NodeStatus]:
+def _node_statuses(sql: Sql, nodes: Sequence[str]) -> dict[str, NodeStatus]:
     """Return the status of each node that has a job."""
     statuses = {}
-    for row in sql("SELECT name, state, hello, inventory, replica FROM nodes WHERE name IN (SELECT node FROM jobs)"):
+    with_jobs = f"SELECT node FROM jobs WHERE {among('node', nodes)}"
+    for row in sql(f"SELECT name, state, hello, inventory, replica FROM nodes WHERE name IN ({with_jobs})", *nodes):
         hello = Hello.FromString(row.hello or b"")
         statuses[row.name] = NodeStatus(
             labels=dict(hello.labels),
@@ -38,11 +42,12 @@ def _node_statuses(sql: Sql) -> dict[str, NodeStatus]:
     return statuses
 
 
-def _jobs(sql: Sql, now: datetime) -> list[Job]:
-    statuses = _node_statuses(sql)
+def _jobs(sql: Sql, now: datetime, nodes: Sequence[str]) -> list[Job]:
+    statuses = _node_statuses(sql, nodes)
     running_series = {row.series_id for row in sql("SELECT series_id FROM runs WHERE ending IS NULL")}
     jobs = []
-    for row in sql("SELECT jobs.*, model, needs_window, outage FROM jobs JOIN cells USING (node, cell_id)"):
+    statement = "SELECT jobs.*, model, needs_window, outage FROM jobs JOIN cells USING (node, cell_id)"
+    for row in sql(f"{statement} WHERE {among('node', nodes)}", *nodes):
         status = statuses[row.node]
         queued = moment(row.queued_ms)
         ignores_windows = row.ignores_windows and still_ignores_windows(failures=row.failures, queued=queued, now=now)

@@ -198,6 +198,13 @@ def revoke(sql: Sql, sequence: int, reason: str, act: Act) -> None:
     withdraw_evidence(sql, row.node, row.cell_id)
 
 
+def delete(sql: Sql, sequence: int) -> None:
+    """Delete a record and what is stored beside it. Its number is never used again."""
+    judged_spots.delete(sql, sequence)
+    borrowings.delete(sql, sequence)
+    sql("DELETE FROM records WHERE sequence = ?", sequence)
+
+
 def _signature(key: Ed25519PrivateKey, record: bytes) -> bytes:
     [signature] = signing.sign(key, signing.RECORD_TYPE, record).signatures
     return signature.SerializeToString()

@@ -4,25 +4,30 @@ from datetime import datetime
 from typing import NamedTuple
 
 from ctxcert.abilities import abilities_of, missing
-from ctxcert.v1.admin_service_pb2 import Recertification, RecertifyRequest
-from ctxcert.v1.agent_service_pb2 import Hello, Inventory
+from ctxcert.v1.admin_service_pb2 import Recertification, RecertifyRequest, Selector
+from ctxcert.v1.agent_service_pb2 import Inventory
 from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.control_service_pb2 import CertifyRequest
-from ctxcert.v1.policy_pb2 import Level
+from ctxcert.v1.policy_pb2 import Level, Profile
 from ctxcert_aggregator.judge.skew import needed_by
 from ctxcert_aggregator.rules import jobs as job_rules
 from ctxcert_aggregator.rules.labels import profiles_for
-from ctxcert_aggregator.rules.selection import selects
+from ctxcert_aggregator.rules.selection import named_nodes, selects
 from ctxcert_aggregator.rules.skew import too_old_reason
-from ctxcert_aggregator.store import coverage, jobs, nodes, spots
+from ctxcert_aggregator.store import coverage, durations, jobs, nodes, spots
 from ctxcert_aggregator.store.audit import Act, note
-from ctxcert_aggregator.store.db.core import WORK, Refused, Sql, transaction
-from ctxcert_aggregator.store.rows import CellRow, select
+from ctxcert_aggregator.store.db.core import WORK, Refused, Sql, query, transaction
+from ctxcert_aggregator.store.rows import CellRow, among, select
 
 
 class AttendedJob(NamedTuple):
     id: str
     cell: Cell
+
+
+class _Selected(NamedTuple):
+    cell: Recertification
+    profiles: list[Profile]
 
 
 @transaction
@@ -55,52 +60,46 @@ def _backend_problems(sql: Sql, node: str) -> str:
     return "; ".join(messages)
 
 
-@transaction
-def recertify(sql: Sql, request: RecertifyRequest, level: Level.ValueType, act: Act) -> list[Recertification]:
-    """Queue the selected cells to be measured afresh under their profiles, and return them.
-
-    A dry run queues nothing.
-    """
+def _selected(sql: Sql, selector: Selector) -> list[_Selected]:
+    """Return the cells that a selector picks and some profile applies to. Refuse it if there are none."""
+    names = named_nodes(selector)
     in_force = coverage.in_force(sql)
+    labels_by_node = coverage.labels_by_node(sql, names)
+    profiles_by_node = {node: profiles_for(in_force, labels) for node, labels in labels_by_node.items()}
+    took_ms = durations.last_took_ms(sql, names)
     chosen = []
-    for row in sql("SELECT node, cell_id, model, hello FROM cells JOIN nodes ON name = node ORDER BY node, model"):
-        labels = Hello.FromString(row.hello).labels
-        profiles = profiles_for(in_force, labels)
-        if not profiles or not selects(request.selector, row.node, labels, row.model):
+    for row in sql(f"SELECT node, cell_id, model FROM cells WHERE {among('node', names)} ORDER BY node, model", *names):
+        profiles = profiles_by_node.get(row.node)
+        if not profiles or not selects(selector, row.node, labels_by_node[row.node], row.model):
             continue
         cell = Recertification(node=row.node, cell_id=row.cell_id, model=row.model)
-        if took_ms := _last_took_ms(sql, row.node, row.cell_id):
-            cell.estimate_s = took_ms / 1000
-        chosen.append(cell)
-        if request.dry_run:
-            continue
-        spots.forget(sql, row.node, row.cell_id)
-        for profile in profiles:
-            is_valid = jobs.would_replace_valid_record(sql, row.node, row.cell_id, profile.name, act.now)
-            state = job_rules.requested(level, act.now, has_valid_record=is_valid, at_once=request.now)
-            jobs.add(sql, row.node, row.cell_id, profile, state, act.now)
-        detail = f"{row.model} ({row.cell_id})"
-        if request.now:
-            detail += ", now"
-        note(sql, act, "cell.recertify", row.node, detail)
+        if took_ms[row.node, row.cell_id]:
+            cell.estimate_s = took_ms[row.node, row.cell_id] / 1000
+        chosen.append(_Selected(cell, profiles))
     if not chosen:
         raise Refused("no cell matches; `ctxcert certs list` and `ctxcert nodes list` show what there is")
-    sql.announce(WORK)
     return chosen
 
 
-def _last_took_ms(sql: Sql, node: str, cell_id: str) -> int:
-    """Return how long a cell took to measure on this node, or else on another. Return 0 if it never was.
+@query
+def preview(sql: Sql, selector: Selector) -> list[Recertification]:
+    """Return the cells that `recertify` would queue."""
+    return [cell for cell, _ in _selected(sql, selector)]
 
-    Profiles with the same workload share their samples, so each series counts once.
-    """
-    rows = sql("SELECT node, series_id, measuring_ms FROM records WHERE cell_id = ? AND latest = 1", cell_id)
-    if not rows:
-        return 0
-    if all(row.node != node for row in rows):
-        node = rows[0].node
-    by_series: dict[str, int] = {}
-    for row in rows:
-        if row.node == node:
-            by_series[row.series_id] = max(row.measuring_ms, by_series.get(row.series_id, 0))
-    return sum(by_series.values())
+
+@transaction
+def recertify(sql: Sql, request: RecertifyRequest, level: Level.ValueType, act: Act) -> list[Recertification]:
+    """Queue the selected cells to be measured afresh under their profiles, and return them."""
+    chosen = _selected(sql, request.selector)
+    for cell, profiles in chosen:
+        spots.forget(sql, cell.node, cell.cell_id)
+        for profile in profiles:
+            is_valid = jobs.would_replace_valid_record(sql, cell.node, cell.cell_id, profile.name, act.now)
+            state = job_rules.requested(level, act.now, has_valid_record=is_valid, at_once=request.now)
+            jobs.add(sql, cell.node, cell.cell_id, profile, state, act.now)
+        detail = f"{cell.model} ({cell.cell_id})"
+        if request.now:
+            detail += ", now"
+        note(sql, act, "cell.recertify", cell.node, detail)
+    sql.announce(WORK)
+    return [cell for cell, _ in chosen]

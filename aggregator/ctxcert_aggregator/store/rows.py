@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from ctxcert.v1.admin_service_pb2 import NodeState
@@ -10,7 +10,7 @@ from ctxcert.v1.cell_pb2 import ResultClass
 from ctxcert.v1.certificate_pb2 import Status
 from ctxcert.v1.identity_service_pb2 import Role
 from ctxcert.v1.policy_pb2 import Level
-from ctxcert_aggregator.store.db.core import Sql
+from ctxcert_aggregator.store.db.core import Sql, placeholders
 
 Row = TypeVar("Row", bound=NamedTuple)
 
@@ -21,6 +21,11 @@ OF_MODEL = "node = ? AND model = ? AND profile_name = ?"
 # The numbers of the records on one series. They are found by its cell, which has an index.
 RECORDS_OF_SERIES = """SELECT sequence FROM series JOIN records
     ON records.node = series.node AND records.cell_id = series.cell_id AND series_id = series.id WHERE series.id = ?"""
+
+
+def among(column: str, names: Sequence[str]) -> str:
+    """Return a condition that takes `names` as its parameters. Without any names, every row meets it."""
+    return f"{column} IN ({placeholders(len(names))})" if names else "TRUE"
 
 
 class TokenRow(NamedTuple):

@@ -10,7 +10,7 @@ from ctxcert.v1.policy_pb2 import Workload
 from ctxcert_aggregator.judge.version import JUDGE_VERSION
 from ctxcert_aggregator.store import probe_scores
 from ctxcert_aggregator.store.db.core import Sql, insert, ms, new_id
-from ctxcert_aggregator.store.rows import OF_CELL
+from ctxcert_aggregator.store.rows import OF_CELL, RECORDS_OF_SERIES
 
 
 class SeriesKey(NamedTuple):
@@ -70,3 +70,10 @@ def withdraw_all(sql: Sql) -> None:
 def mark_pruned(sql: Sql, series_id: str) -> None:
     """Keep jobs off a series whose samples were deleted. Nothing speaks against it, so its scores stay in the pool."""
     sql("UPDATE series SET withdrawn = 1 WHERE id = ?", series_id)
+
+
+def delete_if_unused(sql: Sql, series_id: str) -> None:
+    """Delete a series that has no runs, unless a record or a job is on it."""
+    if not sql(RECORDS_OF_SERIES, series_id) and not sql("SELECT 1 FROM jobs WHERE series_id = ?", series_id):
+        probe_scores.forget(sql, "id = ?", series_id)
+        sql("DELETE FROM series WHERE id = ?", series_id)

@@ -4,6 +4,7 @@ A cell's checks are one value that never holds more than the judge reads, so the
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from datetime import datetime
 
 from ctxcert.text.times import stamp
@@ -13,7 +14,7 @@ from ctxcert.v1.run_pb2 import Run
 from ctxcert.v1.sample_pb2 import Sample
 from ctxcert_aggregator.rules.spot_checks import OLDEST, still_recent
 from ctxcert_aggregator.store.db.core import Sql, moment_or_none, ms
-from ctxcert_aggregator.store.rows import OF_CELL
+from ctxcert_aggregator.store.rows import OF_CELL, among
 
 _LONGEST_REASON = 300
 
@@ -56,12 +57,13 @@ def note_skip(sql: Sql, node: str, cell_id: str, why: str, now: datetime) -> Non
     sql(f"{statement} WHERE {OF_CELL}", why[:_LONGEST_REASON], ms(now), node, cell_id)
 
 
-def statuses(sql: Sql) -> dict[str, list[SpotCheckStatus]]:
+def statuses(sql: Sql, nodes: Sequence[str] = ()) -> dict[str, list[SpotCheckStatus]]:
     """Return how the checks of each cell that exists are going, by node. Any other node has an empty list."""
     by_node = defaultdict(list)
     for row in sql(
         "SELECT node, cell_id, model, kept, taken_ms, skipped_because, skipped_since_ms"
-        " FROM spots JOIN cells USING (node, cell_id) ORDER BY model, cell_id"
+        f" FROM spots JOIN cells USING (node, cell_id) WHERE {among('node', nodes)} ORDER BY model, cell_id",
+        *nodes,
     ):
         status = SpotCheckStatus(
             cell_id=row.cell_id,

@@ -30,19 +30,22 @@ _SEQUENCE_EPOCH = datetime(2026, 1, 1, tzinfo=UTC)
 # A record expires with its oldest sample. A job that has taken longer than this starts again, since its record would
 # expire almost at once.
 _LONGEST_JOB = LIFETIME * 0.75
+_CONFIRMATIONS_IN_USE = f"SELECT confirmation FROM borrowings JOIN records USING (sequence) WHERE {records.VALID_AT}"
 
 
 @transaction
 def prune(sql: Sql, keep: timedelta, now: datetime) -> int:
-    """Delete the samples of some old series, and return how many series. Records and the audit log are never pruned."""
+    """Delete the samples of some old series, and return how many series."""
     jobs.delete_with_series_before(sql, now - _LONGEST_JOB)
     spots.delete_unused(sql, now)
     old = sql(
         "SELECT id FROM series WHERE opened_ms < ? AND id IN (SELECT series_id FROM runs)"
         f" AND id NOT IN (SELECT series_id FROM records WHERE {records.NOT_ENDED})"
+        f" AND id NOT IN (SELECT series_id FROM records WHERE sequence IN ({_CONFIRMATIONS_IN_USE}))"
         " AND id NOT IN (SELECT series_id FROM jobs WHERE series_id IS NOT NULL)"
         " AND id NOT IN (SELECT series_id FROM runs WHERE ending IS NULL) LIMIT ?",
         ms(now - keep),
+        ms(now),
         _SERIES_AT_ONCE,
     )
     for row in old:

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from ctxcert import __version__
 from ctxcert.text.printable import printable
+from ctxcert_aggregator.rules.capacity import Capacity
 from ctxcert_aggregator.web.fleet import STANDINGS, Entry, FleetView, NodeView
 
 Labels = tuple[str, ...]
@@ -47,6 +48,7 @@ METRICS = {
     "node_flag": Gauge(("node", "flag"), "1 while the node has this flag."),
     "agent_last_report_timestamp_seconds": Gauge(("node",), "When the agent last reported."),
     "agent_unacknowledged_samples": Gauge(("node",), "Samples waiting in the agent's spool, at its last report."),
+    "max_runs_needed_ratio": Gauge((), "The share of max_runs that it takes to measure every cell once in 15 days."),
 }
 
 
@@ -71,10 +73,11 @@ class _Values(Collector):
             yield family
 
 
-def exposition(fleet: FleetView) -> bytes:
+def exposition(fleet: FleetView, capacity: Capacity) -> bytes:
     """Return every metric in Prometheus's text format."""
     values = _Values()
     values.add("build_info", 1, __version__)
+    values.add("max_runs_needed_ratio", capacity.runs_needed / capacity.max_runs)
     _add_counts(values, fleet)
     omitted = 0
     for node in fleet.nodes:

@@ -10,10 +10,11 @@ from aiohttp import web
 from ctxcert.answers.lifecycle import claim_of
 from ctxcert.errors import ConfigError
 from ctxcert.v1.certificate_pb2 import Certificate, Status
+from ctxcert_aggregator.config.file import Rules
 from ctxcert_aggregator.report.formats import FORMATS
 from ctxcert_aggregator.report.html import environment
 from ctxcert_aggregator.report.view import RecordView
-from ctxcert_aggregator.store import listings, overview
+from ctxcert_aggregator.store import capacity, listings, overview
 from ctxcert_aggregator.store.db.core import Refused, Store
 from ctxcert_aggregator.web import documents, metrics
 from ctxcert_aggregator.web.fleet import Entry, FleetView
@@ -25,8 +26,9 @@ _HIGHEST_RECORD_NUMBER = 2**32 - 1
 
 
 class Pages:
-    def __init__(self, store: Store, reader: FleetReader) -> None:
+    def __init__(self, store: Store, reader: FleetReader, rules: Rules) -> None:
         self._store = store
+        self._rules = rules
         self._reader = reader
 
     async def overview(self, request: web.Request) -> web.Response:
@@ -69,7 +71,8 @@ class Pages:
 
     async def metrics(self, _: web.Request) -> web.Response:
         fleet = await self._reader.read()
-        body = await asyncio.to_thread(metrics.exposition, fleet)
+        load = await capacity.read(self._store, self._rules.max_runs, self._rules.windows, fleet.as_of)
+        body = await asyncio.to_thread(metrics.exposition, fleet, load)
         return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def _record(self, sequence: int) -> RecordView:

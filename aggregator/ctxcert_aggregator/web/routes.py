@@ -8,6 +8,7 @@ from aiohttp.typedefs import Handler
 
 from ctxcert.errors import ConfigError
 from ctxcert.text.printable import printable
+from ctxcert_aggregator.config.file import Rules
 from ctxcert_aggregator.report.html import CONTENT_POLICY
 from ctxcert_aggregator.store.db.core import Refused, Store, StoreFailed
 from ctxcert_aggregator.web import guard, pace
@@ -17,8 +18,8 @@ from ctxcert_aggregator.web.reader import FleetReader, ListNodes
 log = structlog.get_logger()
 
 
-def application(store: Store, list_nodes: ListNodes, token: str | None) -> web.Application:
-    pages = Pages(store, FleetReader(store, list_nodes))
+def application(store: Store, list_nodes: ListNodes, token: str | None, rules: Rules | None = None) -> web.Application:
+    pages = Pages(store, FleetReader(store, list_nodes), rules or Rules())
     app = web.Application(middlewares=[guard.check_access(token), pace.one_at_a_time(), _explain_errors])
     app.on_response_prepare.append(_add_headers)
     app.add_routes(

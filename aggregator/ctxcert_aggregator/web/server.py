@@ -42,7 +42,7 @@ async def run(config: AggregatorConfig, store: Store, list_nodes: ListNodes) -> 
         listener = _listen(settings)
         if listener:
             with listener:
-                await _serve(application(store, list_nodes, token), listener, settings)
+                await _serve(application(store, list_nodes, token, config), listener, settings)
     await asyncio.Event().wait()
 
 

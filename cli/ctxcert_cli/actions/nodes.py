@@ -22,6 +22,8 @@ def list_nodes(everything: bool, state_dir: Path, as_json: bool) -> None:
     print_table(_HEADINGS, rows, if_empty="Nobody has joined yet; start with `ctxcert token create`.")
     for node in response.nodes:
         _print_remarks(node)
+    if response.capacity_warning:
+        say(response.capacity_warning)
 
 
 def _row(node: pb.Node) -> tuple[object, ...]:

@@ -5,7 +5,9 @@ import pytest
 
 from ctxcert.v1 import admin_service_pb2 as admin_pb
 from ctxcert.v1.certificate_pb2 import STATUS_REVOKED
+from ctxcert_aggregator.store import policy, records
 from tests.aggregator.scheduler.steps import certified, recertify, record_of
+from tests.support.fleet_in_process import cell
 
 
 async def test_a_policy_is_previewed_and_applied_on_stored_evidence(aggregator):
@@ -54,3 +56,23 @@ async def test_a_revoked_certificate_never_comes_back_on_its_old_evidence(aggreg
     assert await agent.finish()
     with pytest.raises(grpc.aio.AioRpcError, match="has been replaced by 2"):
         await fleet.admin.RevokeCertificate(admin_pb.RevokeCertificateRequest(sequence=1, reason="again"))
+
+
+async def test_each_certificate_changes_in_one_step(aggregator, monkeypatch):
+    fleet, _ = await certified(aggregator, cells=[cell("m"), cell("n")])
+    valid_after_apply = []
+    apply = policy.apply
+
+    async def apply_and_look(*arguments):
+        await apply(*arguments)
+        valid_after_apply.extend(fleet.rows(f"SELECT sequence FROM records WHERE {records.NOT_ENDED}"))
+
+    monkeypatch.setattr(policy, "apply", apply_and_look)
+
+    await fleet.apply({"decode_ms_per_token": 3000})
+
+    assert sorted(valid_after_apply) == [(3,), (4,)]
+    assert [(each.sequence, each.provisional_context) for each in await fleet.valid()] == [(3, 1024), (4, 1024)]
+    assert (await record_of(fleet, 3)).record.profile.decode_ms_per_token == 3000
+    assert not (await fleet.node()).jobs
+    assert (await fleet.admin.ExportCertificate(admin_pb.ExportCertificateRequest(sequence=3))).dossier.payload

@@ -57,3 +57,13 @@ tests:
       - expr: count(ALERTS{alertstate="firing"})
         eval_time: 2h
         exp_samples: [{ labels: "{}", value: 5 }]
+  # Two fleets, of which one needs nearly all of its cap on runs.
+  - interval: 5m
+    input_series:
+      - { series: 'ctxcert_build_info{version="1"}', values: "1x24" }
+      - { series: 'ctxcert_max_runs_needed_ratio{job="fine"}', values: "0.7x24" }
+      - { series: 'ctxcert_max_runs_needed_ratio{job="tight"}', values: "0.9x24" }
+    promql_expr_test:
+      - expr: count by (alertname, job) (ALERTS{alertstate="firing"})
+        eval_time: 2h
+        exp_samples: [{ labels: '{alertname="CtxcertTooFewRuns",job="tight"}', value: 1 }]

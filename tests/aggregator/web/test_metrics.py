@@ -80,7 +80,7 @@ def test_every_metric_label_and_flag_that_the_rules_name_exists(troubled):
     flags_source = inspect.getsource(flags)
     rules = RULES.read_text().split("- alert:")[1:]
 
-    assert len(rules) == 6
+    assert len(rules) == 7
     for rule in rules:
         [name] = set(re.findall(r"ctxcert_\w+", rule))
         assert set(re.findall(r"\$labels\.(\w+)", rule) + re.findall(r'(\w+)="', rule)) <= labels[name]

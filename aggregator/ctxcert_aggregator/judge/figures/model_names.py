@@ -6,8 +6,10 @@ snapshot. Evidence is a name that has changed since the first turn, or one that 
 
 import functools
 import re
+from collections.abc import Sequence
 
 from ctxcert.facts import text_of
+from ctxcert.v1.sample_pb2 import Sample
 from ctxcert_aggregator.judge.tier import Tier
 
 # A tag, a file's extension and shard, or a snapshot's date.
@@ -33,7 +35,9 @@ _HOSTED_FAMILIES = {"claude": "claude", "gemini": "gemini", "gpt": r"gpt-?[45]"}
 def other_model(tier: Tier) -> str | None:
     """Return a sentence that names the model which answered in place of the cell's, or None if no name shows one."""
     asked = text_of(tier.cell.facts, "model_name") or ""
-    first_names = next((sample.named_models for sample in tier.evidence.samples if sample.named_models), ())
+    first_names = tier.at(0).remembered("first names", lambda: _first_names(tier.evidence.samples))
+    if not first_names:
+        return None  # no turn names a model
     known = {_plain(name) for name in [asked, *first_names]}
     advice = "look for a fallback or a routing rule in a proxy in front of the backend"
     # Every tier is held to the short-context turns, so those have to be this model's too.
@@ -44,6 +48,10 @@ def other_model(tier: Tier) -> str | None:
             turns = "One turn was" if count == 1 else f"{count} turns were"
             return f"{turns} answered by the model {name}, and not by {asked}; {advice}."
     return None
+
+
+def _first_names(samples: Sequence[Sample]) -> Sequence[str]:
+    return next((sample.named_models for sample in samples if sample.named_models), ())
 
 
 @functools.lru_cache(maxsize=256)

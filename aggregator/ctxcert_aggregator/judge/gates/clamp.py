@@ -16,7 +16,8 @@ from ctxcert_aggregator.policy.profiles import has_several_users, users_of
 
 def check(tier: Tier) -> Finding:
     samples = tier.samples()
-    causes = [cause for cause in (_narrow_window(tier), _first_loss(samples)) if cause]
+    loss = tier.remembered("first loss", lambda: _first_loss(samples))
+    causes = [cause for cause in (_narrow_window(tier), loss) if cause]
     if causes:
         sentence = ", and ".join(causes)
         return Finding(FAIL, f"{sentence[0].upper()}{sentence[1:]}; {_advice(tier)}.")

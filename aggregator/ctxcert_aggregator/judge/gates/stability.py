@@ -110,7 +110,9 @@ def _failed_turn(here: Sequence[Incident]) -> Finding | None:
 
 
 def _faulty_device(tier: Tier) -> Finding | None:
-    sentence = device_fault([*tier.samples(), *tier.evidence.short_context])
+    here = tier.remembered("device fault", lambda: device_fault(tier.samples()))
+    at_short_context = tier.at(0).remembered("short device fault", lambda: device_fault(tier.evidence.short_context))
+    sentence = here or at_short_context
     return Finding(FAIL, sentence) if sentence else None
 
 

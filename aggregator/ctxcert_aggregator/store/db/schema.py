@@ -229,6 +229,13 @@ MIGRATIONS = {
         "CREATE INDEX records_by_profile ON records (node, cell_id, profile_name, sequence)",
         "DROP INDEX latest_records_by_cell",
     ),
+    "index_for_one_node": (
+        # A series' id is random, so the first entries of a cell are a fair sample of the nodes that have it.
+        "CREATE INDEX peer_records ON records (cell_id, series_id) WHERE latest = 1",
+        "CREATE INDEX audit_by_node ON audit (node, sequence)",
+        # Deleting a series looks for the records on it.
+        "CREATE INDEX records_by_series ON records (series_id)",
+    ),
 }
 
 # Each table's primary key. A table comes after those that it refers to.
