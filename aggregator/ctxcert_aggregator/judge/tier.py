@@ -63,6 +63,13 @@ class Tier:
             self._remembered[key] = work_out()
         return cast(Value, self._remembered[key])
 
+    def remembered_for_all(self, name: Hashable, work_out: Callable[[], Value]) -> Value:
+        """Return something that is the same for every tier of the evidence, and work it out only once."""
+        key = (None, name)
+        if key not in self._remembered:
+            self._remembered[key] = work_out()
+        return cast(Value, self._remembered[key])
+
     def at(self, tokens: int) -> "Tier":
         """Return another tier of the same evidence, to look at its turns."""
         return replace(self, tokens=tokens, strictness={}, certifies=False)

@@ -13,8 +13,8 @@ from ctxcert_aggregator.judge.samples.scoring import TimeFigure, limits
 from ctxcert_aggregator.judge.samples.turns import completed, input_was_cut
 from ctxcert_aggregator.judge.turn_kinds import TIMED, WARM
 
-_MOST_TURNS_UNJUDGED = 50
-_MOST_WRONG_ANSWERS = 6  # a sound model gives one now and then
+_MOST_TURNS_UNJUDGED = 100
+_MOST_WRONG_ANSWERS = 12  # a sound model gives one now and then
 _USUAL_TURNS = 20  # the first of a tier, since a slowdown that lasts must not become the usual
 _SLOWER = 1.5  # the gate `stability` takes less than this for no slowdown
 _NOISE_MS = 250

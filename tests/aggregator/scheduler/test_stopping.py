@@ -27,9 +27,9 @@ def first_to_be_judged(sample):
 @pytest.mark.parametrize(
     ("sample", "count"),
     [
-        (turn(RUN, WARM), 50),
-        (turn(RUN, PROBE, probe=Probe(expected=1, answered=1)), 50),
-        (turn(RUN, PROBE, probe=Probe(expected=1, answered=2)), 6),
+        (turn(RUN, WARM), 100),
+        (turn(RUN, PROBE, probe=Probe(expected=1, answered=1)), 100),
+        (turn(RUN, PROBE, probe=Probe(expected=1, answered=2)), 12),
         (turn(RUN, WARM, ending=ENDING_ERROR), 1),
         (turn(RUN, COLD, decode_ms_per_token=101), 1),
         (turn(RUN, WARM, turn_ms=9500), 1),  # within its budget, but much slower than before

@@ -268,9 +268,10 @@ def _confirm_tier(screened: Rung, unconfirmed: list[Climb]) -> Rung:
 
 def apply_gates(tier: Tier) -> Rung:
     """Apply every gate that can stop one of the climbs that reached the tier."""
+    can_stop = {stops: any(climb in stops for climb in tier.strictness) for stops in (*CLIMBS, Climb.BOTH)}
     checks = []
     for gate in GATES:
-        if not any(climb in gate.stops for climb in tier.strictness):
+        if not can_stop[gate.stops]:
             continue
         if finding := gate.check(tier):
             checks.append(Check(gate, finding))

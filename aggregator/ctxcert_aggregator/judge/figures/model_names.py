@@ -35,7 +35,7 @@ _HOSTED_FAMILIES = {"claude": "claude", "gemini": "gemini", "gpt": r"gpt-?[45]"}
 def other_model(tier: Tier) -> str | None:
     """Return a sentence that names the model which answered in place of the cell's, or None if no name shows one."""
     asked = text_of(tier.cell.facts, "model_name") or ""
-    first_names = tier.at(0).remembered("first names", lambda: _first_names(tier.evidence.samples))
+    first_names = tier.remembered_for_all("first names", lambda: _first_names(tier.evidence.samples))
     if not first_names:
         return None  # no turn names a model
     known = {_plain(name) for name in [asked, *first_names]}

@@ -199,10 +199,14 @@ def _answers(tier: Tier, kind: Kind | None) -> list[Sample]:
     if kind is None:
         samples = tier.samples(*TIMED)
     elif kind == SMALL:
-        samples = [sample for sample in tier.evidence.short_context if sample.kind == SMALL]
+        samples = tier.remembered_for_all("small turns", lambda: _small_turns(tier))
     else:
         samples = [sample for sample in tier.samples(kind) if kind != HISTORY or sample.history_turn > 1]
     return [sample for sample in samples if sample.HasField("answer")]
+
+
+def _small_turns(tier: Tier) -> list[Sample]:
+    return [sample for sample in tier.evidence.short_context if sample.kind == SMALL]
 
 
 def _more_turns(tier: Tier, count: _Count) -> Need | None:

@@ -3,6 +3,7 @@
 A figure passes by its count of misses. To be confirmed it also needs a margin under its budget.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -67,6 +68,7 @@ def check(tier: Tier, kind: Kind, figure: TimeFigure) -> Finding | None:
     return _without_margin(tier, kind, figure, margin)
 
 
+@functools.cache
 def _kind_name(kind: Kind) -> str:
     return label(TurnKind, kind).replace("_", "-")
 

@@ -21,7 +21,7 @@ def check(tier: Tier) -> Finding | None:
     least_ms = 1000 * least_load_s(tier.profile)
     if not tier.certifies or not least_ms:
         return None
-    stretches = stretches_ms(tier)
+    stretches = tier.remembered("stretches", lambda: stretches_ms(tier))
     limit = f"against a least time of {format_ms(least_ms)}"
     if max(stretches) >= least_ms:
         return Finding(PASS, f"The backend was kept busy for {format_ms(max(stretches))} without a pause, {limit}.")

@@ -109,7 +109,7 @@ def _like_series(tier: Tier) -> list[pool.Series]:
 
 
 def _own_probes(tier: Tier) -> Probes:
-    return score_probes(tier.samples(PROBE)).of_kinds(tier.baseline.kinds)
+    return tier.remembered("probes", lambda: score_probes(tier.samples(PROBE)).of_kinds(tier.baseline.kinds))
 
 
 def _without_broken(others: Sequence[pool.Series], tokens: int, kinds: ProbeKinds) -> list[pool.Series]:

@@ -41,7 +41,7 @@ _MOST_COLD_TURNS = 24
 
 def check(tier: Tier) -> Finding:
     """Judge all that no budget has a part in. A failure goes first, and then whatever needs more turns."""
-    everywhere = tier.at(0).remembered("incidents", lambda: incidents(tier.evidence.samples))
+    everywhere = tier.remembered_for_all("incidents", lambda: incidents(tier.evidence.samples))
     here = [incident for incident in everywhere if incident.tier in (0, tier.tokens)]
     findings = [
         _failed_turn(here),
@@ -111,7 +111,7 @@ def _failed_turn(here: Sequence[Incident]) -> Finding | None:
 
 def _faulty_device(tier: Tier) -> Finding | None:
     here = tier.remembered("device fault", lambda: device_fault(tier.samples()))
-    at_short_context = tier.at(0).remembered("short device fault", lambda: device_fault(tier.evidence.short_context))
+    at_short_context = tier.remembered_for_all("short device fault", lambda: device_fault(tier.evidence.short_context))
     sentence = here or at_short_context
     return Finding(FAIL, sentence) if sentence else None
 

@@ -65,7 +65,7 @@ def isolation(tier: Tier) -> Finding | None:
     if leaks:
         count = f"{leaks} of {max(leaks, len(answers))}"
         return Finding(FAIL, f"{count} answers held another user's facts, so {_LEAK_ADVICE}.")
-    elsewhere = tier.at(0).remembered("leaks", lambda: _count_leaks(tier.evidence.samples))
+    elsewhere = tier.remembered_for_all("leaks", lambda: _count_leaks(tier.evidence.samples))
     if elsewhere >= _LEAKS_TO_FAIL_EVERY_TIER:
         return Finding(FAIL, f"At other tiers, {elsewhere} answers held another user's facts, so {_LEAK_ADVICE}.")
     if not answers:
