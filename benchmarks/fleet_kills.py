@@ -2,7 +2,7 @@
 
     python -m benchmarks.fleet_kills [--postgres]
 
-The measuring agents climb a ladder of two tiers at level full. Afterwards the store is held against the journals that
+The measuring agents climb a whole ladder at level full. Afterwards the store is held against the journals that
 the agents kept. Today's aggregator runs until every ladder is certified, and the release's until the last kill.
 """
 
@@ -18,17 +18,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from benchmarks.fleet_agents import JOURNAL_FILE, STOP_FILE
 from benchmarks.fleet_versions import RELEASE, TODAY, VersionedFleet, fleet_of, node_names
-from ctxcert.v1.policy_pb2 import Profile
 from ctxcert.v1.record_pb2 import Record
 from ctxcert.v1.sample_pb2 import Sample
-from tests.support.fleet_processes import rows
 from tests.support.postgres import Postgres
 
 _PROCESSES = 2  # of the measuring agents
 _FAULTS = ("agents", "aggregator", "agents")
 _SAMPLES_BETWEEN_FAULTS = 12  # for each measuring agent
 _TURN_S = 0.05
-_TIERS = 2
 _LIMIT_S = 600
 
 
@@ -60,14 +57,6 @@ def _wait_for(what: str, condition: Callable[[], object]) -> None:
     while not condition():
         assert time.monotonic() - started < _LIMIT_S, f"waited in vain for {what}"
         time.sleep(0.5)
-
-
-def _shorten_ladders(fleet: VersionedFleet) -> None:
-    """Change the profile in the store. `policy apply` would also have the idle nodes measured again."""
-    [(data,)] = fleet.rows("SELECT profile FROM profiles")
-    profile = Profile.FromString(data)
-    del profile.tiers[_TIERS:]
-    rows(fleet.location, "UPDATE profiles SET profile = ?", profile.SerializeToString())
 
 
 def _wait_for_all_agents(fleet: VersionedFleet, agents: int, since: float) -> None:
@@ -123,7 +112,6 @@ def run(version: str, database: str | None, agents: int, measuring_agents: int, 
     groups = [measuring[first::_PROCESSES] for first in range(_PROCESSES)]
     with fleet_of(version, database) as fleet:
         fleet.seed(agents, max_runs=measuring_agents)
-        _shorten_ladders(fleet)
         fleet.start_aggregator()
         for group in (*groups, names[measuring_agents:]):
             fleet.start_agents(group, _TURN_S)

@@ -14,7 +14,7 @@ from ctxcert_aggregator.web import server
 
 
 def test_a_malformed_request_is_not_logged_and_a_fault_of_ours_is(troubled, caplog, monkeypatch):
-    monkeypatch.setattr("ctxcert_aggregator.web.metrics.exposition", lambda _: 1 / 0)
+    monkeypatch.setattr("ctxcert_aggregator.web.metrics.exposition", lambda *_: 1 / 0)
     monkeypatch.setattr(server, "log", structlog.wrap_logger(None, wrapper_class=structlog.BoundLogger))
 
     with capture_logs() as entries:
