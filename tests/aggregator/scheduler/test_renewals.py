@@ -136,7 +136,7 @@ async def test_renewals_rest_on_the_last_full_confirmation_until_it_is_60_days_o
     assert borrowed(renewed, "probes") == [("a", 2), ("a", 3)]
 
     async with Store(fleet.location) as store:
-        assert await upkeep.prune(store, timedelta(days=1), datetime.now(UTC)) == 2
+        assert await upkeep.prune(store, timedelta(days=1), datetime.now(UTC)) == 1  # the confirmation stays
     assert (await verified(fleet, 4)).dossier.basis.record.sequence == 2
     assert fleet.rows("SELECT sequence FROM borrowings WHERE length(lent) > 0") == [(4,)]
 
