@@ -34,7 +34,7 @@ _CONFIRMED = f"""
     WHERE latest = 1 AND status = {STATUS_VALID} AND withdrawn = 0 AND records.cell_id = ?
     AND records.profile_name = ? AND expires_ms > ? AND confirmed_ms > ? AND judge_version = ?
 """
-_MOST_LENDERS = 25  # a basis is looked up after every sample, so a large fleet's newest have to speak for it
+_MOST_LENDERS = 25  # a basis is looked up for every judging, so a large fleet's newest have to speak for it
 # Those of the nodes that last confirmed the cell themselves, newest confirmation first.
 _LENDERS = f"""{_CONFIRMED} AND of_other_node = 0 AND records.node IN (
     SELECT node FROM records WHERE sequence IN (

@@ -42,7 +42,7 @@ def _ended_badly(run: Any) -> bool:
 
 
 def _errors_in(sql: Sql, rows: Sequence[Any]) -> list[EarlierErrors]:
-    """This is called after every sample, so whole series are read only from the first run that ended badly."""
+    """This is called for every judging, so whole series are read only from the first run that ended badly."""
     for first, run in enumerate(rows):
         if _ended_badly(run):
             series_ids = dict.fromkeys(later.series_id for later in rows[first:])

@@ -1,6 +1,6 @@
 """The gate `stability`: no errors, no leak and no runaway latency.
 
-It is tried after every sample, so it fails only on what later turns cannot explain. Until then it asks for more.
+It is also tried in mid-run, so it fails only on what later turns cannot explain. Until then it asks for more.
 """
 
 from collections.abc import Sequence
