@@ -34,7 +34,7 @@ _CONFIRMED = f"""
     WHERE latest = 1 AND status = {STATUS_VALID} AND withdrawn = 0 AND records.cell_id = ?
     AND records.profile_name = ? AND expires_ms > ? AND confirmed_ms > ? AND judge_version = ?
 """
-_MOST_LENDERS = 25  # a basis is looked up after every sample, so a large fleet's newest have to speak for it
+_MOST_LENDERS = 25  # a basis is looked up for every judging, so a large fleet's newest have to speak for it
 # Those of the nodes that last confirmed the cell themselves, newest confirmation first.
 _LENDERS = f"""{_CONFIRMED} AND of_other_node = 0 AND records.node IN (
     SELECT node FROM records WHERE sequence IN (
@@ -91,6 +91,10 @@ def own_series(sql: Sql, sequence: int) -> set[str]:
 def forget_lent(sql: Sql, series_id: str) -> None:
     """Delete what the records on a series were judged with. Only their exports need it."""
     sql(f"UPDATE borrowings SET lent = ? WHERE sequence IN ({RECORDS_OF_SERIES})", b"", series_id)
+
+
+def delete(sql: Sql, sequence: int) -> None:
+    sql("DELETE FROM borrowings WHERE sequence = ?", sequence)
 
 
 def basis_for(

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from aiohttp import web
 
 from ctxcert.errors import ConfigError
+from ctxcert_aggregator.config.file import Rules
 from ctxcert_aggregator.report.comparison import Comparison
 from ctxcert_aggregator.report.formats import FORMATS
+from ctxcert_aggregator.store import capacity
 from ctxcert_aggregator.store.db.core import Store
 from ctxcert_aggregator.web import cell_page, documents, metrics
 from ctxcert_aggregator.web.cell_page import CellPage, record_view
@@ -19,8 +21,9 @@ _HIGHEST_RECORD_NUMBER = 2**32 - 1
 
 
 class Pages:
-    def __init__(self, store: Store, reader: FleetReader) -> None:
+    def __init__(self, store: Store, reader: FleetReader, rules: Rules) -> None:
         self._store = store
+        self._rules = rules
         self._reader = reader
 
     async def overview(self, request: web.Request) -> web.Response:
@@ -66,7 +69,8 @@ class Pages:
 
     async def metrics(self, _: web.Request) -> web.Response:
         fleet = await self._reader.read()
-        body = await asyncio.to_thread(metrics.exposition, fleet)
+        load = await capacity.read(self._store, self._rules.max_runs, self._rules.windows, fleet.as_of)
+        body = await asyncio.to_thread(metrics.exposition, fleet, load)
         return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
 

@@ -25,6 +25,13 @@ async def apply(fleet, **changes_by_name):
     await fleet.admin.ApplyPolicy(ApplyPolicyRequest(profiles=profiles))
 
 
+def unstated(answer):
+    """Return an answer without its statement, which is signed again at every change of the node."""
+    answer.ClearField("statement")
+    answer.ClearField("stated_at")
+    return answer
+
+
 @pytest.mark.parametrize("added", [AGENT, TEAM])
 async def test_a_new_profile_that_is_not_yet_measured_changes_no_answer(aggregator, added):
     fleet, agent = await certified(aggregator)
@@ -34,8 +41,8 @@ async def test_a_new_profile_that_is_not_yet_measured_changes_no_answer(aggregat
 
         await apply(fleet, test={}, added=added)
 
-        assert await stub.Get(Query(model="m")) == before
-        assert list((await stub.Pick(PickRequest())).fitting) == [before]
+        assert unstated(await stub.Get(Query(model="m"))) == unstated(before)
+        assert [unstated(each) for each in (await stub.Pick(PickRequest())).fitting] == [unstated(before)]
         assert (await stub.Get(Query(model="m", users=2))).state == STATE_NEVER_MEASURED
         assert len((await stub.List(ListRequest())).answers) == 2
         for_two = await stub.List(ListRequest(query=Query(users=2)))

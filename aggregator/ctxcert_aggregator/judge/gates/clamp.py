@@ -23,7 +23,7 @@ class _Loss(NamedTuple):
 def check(tier: Tier) -> Finding:
     samples = tier.samples()
     narrow_window = _narrow_window(tier)
-    loss = _first_loss(samples)
+    loss = tier.remembered("first loss", lambda: _first_loss(samples))
     if loss and narrow_window:
         return _failure(tier, f"{narrow_window}, and {loss.figures}", loss.problem)
     if loss:

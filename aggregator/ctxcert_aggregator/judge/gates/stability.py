@@ -1,6 +1,6 @@
 """The gate `stability`: no errors, no leak and no runaway latency.
 
-It is tried after every sample, so it fails only on what later turns cannot explain. Until then it asks for more.
+It is also tried in mid-run, so it fails only on what later turns cannot explain. Until then it asks for more.
 """
 
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ _MOST_COLD_TURNS = 24
 
 def check(tier: Tier) -> Finding:
     """Judge all that no budget has a part in. A failure goes first, and then whatever needs more turns."""
-    everywhere = tier.at(0).remembered("incidents", lambda: incidents(tier.evidence.samples))
+    everywhere = tier.remembered_for_all("incidents", lambda: incidents(tier.evidence.samples))
     here = [incident for incident in everywhere if incident.tier in (0, tier.tokens)]
     findings = [
         _failed_turn(here),
@@ -110,7 +110,9 @@ def _failed_turn(here: Sequence[Incident]) -> Finding | None:
 
 
 def _faulty_device(tier: Tier) -> Finding | None:
-    sentence = device_fault([*tier.samples(), *tier.evidence.short_context])
+    here = tier.remembered("device fault", lambda: device_fault(tier.samples()))
+    at_short_context = tier.remembered_for_all("short device fault", lambda: device_fault(tier.evidence.short_context))
+    sentence = here or at_short_context
     return Finding(FAIL, sentence) if sentence else None
 
 
