@@ -158,7 +158,7 @@ class Admin(AdminServiceServicer):
         affected = await policy.affected(self._store, profiles, datetime.now(UTC))
         successors = await policy_changes.judge_again(self._store, affected, level, dry_run=request.dry_run)
         if not request.dry_run:
-            await policy.apply(self._store, profiles, level, _act(), successors, self._authority.secret)
+            await policy.apply(self._store, profiles, level, _act(), successors, self._cas.secret)
             # After this pass, whatever needs no measuring is valid again. It is shielded, since a cancelled pass
             # could leave a run leased and never sent.
             await asyncio.shield(self._scheduler.take_pass())
