@@ -1,4 +1,4 @@
-# Prometheus alert rules for a ctxcert aggregator. docs/dashboard.md explains the metrics.
+# Prometheus alert rules for a ctxcert aggregator. docs/reference/dashboard.md explains the metrics.
 # Every replica exports the whole fleet, so each rule drops `instance`: one trouble is then one alert.
 groups:
   - name: ctxcert

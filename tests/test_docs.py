@@ -26,7 +26,7 @@ from tests.support.command import CTXCERT, environment
 from tests.support.tools import need
 
 ROOT = Path(__file__).parent.parent
-PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def commands(command, name):
@@ -76,14 +76,14 @@ def test_every_command_and_option_is_documented():
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("facts.md", FACTS),
-        ("policy.md", [*ProfileSection.model_fields, *built_in_profiles()]),
-        ("record.md", Record.DESCRIPTOR.fields_by_name),
-        ("backends.md", BACKENDS),
-        ("servers.md", BACKENDS),
-        ("method.md", [gate.name for gate in GATES]),
-        ("dashboard.md", [*DashboardSettings.model_fields, *(f"ctxcert_{name}" for name in METRICS)]),
-        ("dashboard.md", re.findall(r"alert: (\w+)", (ROOT / "deploy/alerts.yml").read_text())),
+        ("reference/facts.md", FACTS),
+        ("reference/policy.md", [*ProfileSection.model_fields, *built_in_profiles()]),
+        ("reference/record.md", Record.DESCRIPTOR.fields_by_name),
+        ("explanation/backends.md", BACKENDS),
+        ("reference/servers.md", BACKENDS),
+        ("explanation/method.md", [gate.name for gate in GATES]),
+        ("reference/dashboard.md", [*DashboardSettings.model_fields, *(f"ctxcert_{name}" for name in METRICS)]),
+        ("reference/dashboard.md", re.findall(r"alert: (\w+)", (ROOT / "deploy/alerts.yml").read_text())),
     ],
 )
 def test_every_name_has_its_place(page, names):
@@ -94,7 +94,7 @@ def test_every_name_has_its_place(page, names):
 
 def test_the_documented_limits_are_the_limits():
     units = {"": 1, "KiB": 2**10, "MiB": 2**20, "s": 1}
-    rows = re.findall(r"\| ([\d,]+) ?(\w*) \|.*\| `([A-Z_]+)` \|", (ROOT / "docs/limits.md").read_text())
+    rows = re.findall(r"\| ([\d,]+) ?(\w*) \|.*\| `([A-Z_]+)` \|", (ROOT / "docs/reference/limits.md").read_text())
 
     documented = {name: int(number.replace(",", "")) * units[unit] for number, unit, name in rows}
 
@@ -102,7 +102,9 @@ def test_the_documented_limits_are_the_limits():
 
 
 def test_the_documented_defaults_are_the_defaults(tmp_path):
-    (tmp_path / "p.toml").write_text(re.search(r"```toml\n(.*?)```", (ROOT / "docs/policy.md").read_text(), re.S)[1])
+    (tmp_path / "p.toml").write_text(
+        re.search(r"```toml\n(.*?)```", (ROOT / "docs/reference/policy.md").read_text(), re.S)[1]
+    )
 
     assert choose_profile(tmp_path / "p.toml", None) == built_in_profiles()["agentic"]
 

@@ -15,7 +15,7 @@ import (
 // State says what may be concluded. Later releases may add states; none of them will carry tokens.
 type State string
 
-// The states, as docs/integrate.md explains them.
+// The states, as docs/reference/certificate-service.md explains them.
 const (
 	Certified     State = "certified"
 	Provisional   State = "provisional"

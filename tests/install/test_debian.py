@@ -1,7 +1,7 @@
 """What `make release` builds, on a clean Debian with a real systemd, no network and no checkout.
 
 These need root, systemd-nspawn, the real contenox in CONTENOX_BIN, and a root in CTXCERT_DEBIAN_ROOT. The root is not
-changed. docs/install.md says how to make one.
+changed. CONTRIBUTING.md says how to make one.
 """
 
 import json

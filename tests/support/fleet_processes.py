@@ -111,7 +111,7 @@ class Fleet:
         wait_until(lambda: self.aggregator.said("aggregator ready") > before)
 
     def add_replica(self, config='level = "quick"'):
-        """Start a second aggregator on the same database, as docs/replicas.md says."""
+        """Start a second aggregator on the same database, as docs/guides/run-replicas.md says."""
         replica = self.add_service("aggregator", f"replica{len(self.services)}")
         replica.state.mkdir(mode=0o700)
         shutil.copy(self.aggregator.state / "authority.pem", replica.state)

@@ -11,7 +11,7 @@ from ctxcert.v1.record_pb2 import AgentResult, Record
 from ctxcert_agent.callers.generations import V0, V1, Generation, generation_of
 
 CHARS_PER_ESTIMATE = 4
-USUAL_CHARS_PER_TOKEN = 2.0  # covers dense code and ordinary JSON; docs/settings.md has the figures
+USUAL_CHARS_PER_TOKEN = 2.0  # covers dense code and ordinary JSON; docs/reference/settings.md has the figures
 
 _TEMPLATE_TOKENS = 64  # what a chat template adds to a short conversation
 _OUTPUT_SHARE = 8  # an eighth of the window, which is also what contenox reserves when it has no cap

@@ -317,7 +317,7 @@ type Cell struct {
 	Id string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	// The route that the agent measures this cell by.
 	ResultClass ResultClass `protobuf:"varint,2,opt,name=result_class,json=resultClass,proto3,enum=ctxcert.v1.ResultClass" json:"result_class,omitempty"`
-	// The known facts, by the names in docs/facts.md.
+	// The known facts, by the names in docs/reference/facts.md.
 	Facts map[string]*Fact `protobuf:"bytes,3,rep,name=facts,proto3" json:"facts,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The names of the facts that are not known.
 	UnknownFacts []string `protobuf:"bytes,4,rep,name=unknown_facts,json=unknownFacts,proto3" json:"unknown_facts,omitempty"`

@@ -34,7 +34,7 @@ type Query struct {
 	LatencyTier string `protobuf:"bytes,4,opt,name=latency_tier,json=latencyTier,proto3" json:"latency_tier,omitempty"`
 	// modeld, llama-server, ollama, vllm or openai. A server that asks about itself must say which it is.
 	Backend string `protobuf:"bytes,5,opt,name=backend,proto3" json:"backend,omitempty"`
-	// Further facts that the cell must have, by the names in docs/facts.md. One that is unknown there does not match.
+	// Further facts that the cell must have, by the names in docs/reference/facts.md. One that is unknown there does not match.
 	Facts map[string]string `protobuf:"bytes,6,rep,name=facts,proto3" json:"facts,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The number of people to be served at once. In Get and Pick, 0 means one, and the answer is that of the profile with
 	// the fewest users that has at least this many. List gives all with at least this many.

@@ -27,7 +27,7 @@ type Envelope struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The bytes that were signed. Parse them only after a signature has been verified.
 	Payload []byte `protobuf:"bytes,1,opt,name=payload,proto3" json:"payload,omitempty"`
-	// What they are: one of the types in docs/signing.md.
+	// What they are: one of the types in docs/reference/signing.md.
 	PayloadType string `protobuf:"bytes,2,opt,name=payload_type,json=payloadType,proto3" json:"payload_type,omitempty"`
 	// One is enough.
 	Signatures    []*Signature `protobuf:"bytes,3,rep,name=signatures,proto3" json:"signatures,omitempty"`

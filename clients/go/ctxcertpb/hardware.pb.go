@@ -81,7 +81,7 @@ func (Throttle) EnumDescriptor() ([]byte, []int) {
 // One accelerator, or the processor of a host that serves from main memory.
 type Device struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// What is known of the device, by the names in docs/hardware.md.
+	// What is known of the device, by the names in docs/reference/hardware.md.
 	Facts         map[string]*Fact `protobuf:"bytes,1,rep,name=facts,proto3" json:"facts,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -366,7 +366,7 @@ func (x *Latency) GetCompletionTokens() float64 {
 // One gate's verdict at one tier.
 type GateResult struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// One of the names in docs/method.md, such as clamp, first_output or quality. Later releases may add more.
+	// One of the names in docs/explanation/method.md, such as clamp, first_output or quality. Later releases may add more.
 	Gate string `protobuf:"bytes,1,opt,name=gate,proto3" json:"gate,omitempty"`
 	// The verdict.
 	Verdict Verdict `protobuf:"varint,2,opt,name=verdict,proto3,enum=ctxcert.v1.Verdict" json:"verdict,omitempty"`
@@ -1922,7 +1922,7 @@ type Record struct {
 	Confidence string `protobuf:"bytes,25,opt,name=confidence,proto3" json:"confidence,omitempty"`
 	// Findings that pass or fail nothing, one sentence each.
 	Remarks []string `protobuf:"bytes,26,rep,name=remarks,proto3" json:"remarks,omitempty"`
-	// One of the classes in docs/hardware.md, or empty. It passes or fails nothing.
+	// One of the classes in docs/reference/hardware.md, or empty. It passes or fails nothing.
 	HardwareClass string `protobuf:"bytes,27,opt,name=hardware_class,json=hardwareClass,proto3" json:"hardware_class,omitempty"`
 	// "capacity cell" when speed holds it far below what fits, "interactive cell" when it serves most of that; else empty.
 	CellReading string `protobuf:"bytes,28,opt,name=cell_reading,json=cellReading,proto3" json:"cell_reading,omitempty"`

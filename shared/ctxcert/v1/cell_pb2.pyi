@@ -221,7 +221,7 @@ class Cell(_message.Message):
     """Changes whenever the backend restarts, where that can be seen. Samples are not reused across a change."""
     @_builtins.property
     def facts(self) -> _containers.MessageMap[_builtins.str, _fact_pb2.Fact]:
-        """The known facts, by the names in docs/facts.md."""
+        """The known facts, by the names in docs/reference/facts.md."""
 
     @_builtins.property
     def unknown_facts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

@@ -72,7 +72,7 @@ class Query(_message.Message):
     """
     @_builtins.property
     def facts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Further facts that the cell must have, by the names in docs/facts.md. One that is unknown there does not match."""
+        """Further facts that the cell must have, by the names in docs/reference/facts.md. One that is unknown there does not match."""
 
     def __init__(
         self,

@@ -31,7 +31,7 @@ class Envelope(_message.Message):
     payload: _builtins.bytes
     """The bytes that were signed. Parse them only after a signature has been verified."""
     payload_type: _builtins.str
-    """What they are: one of the types in docs/signing.md."""
+    """What they are: one of the types in docs/reference/signing.md."""
     @_builtins.property
     def signatures(self) -> _containers.RepeatedCompositeFieldContainer[Global___Signature]:
         """One is enough."""

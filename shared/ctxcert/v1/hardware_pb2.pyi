@@ -78,7 +78,7 @@ class Device(_message.Message):
     FACTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def facts(self) -> _containers.MessageMap[_builtins.str, _fact_pb2.Fact]:
-        """What is known of the device, by the names in docs/hardware.md."""
+        """What is known of the device, by the names in docs/reference/hardware.md."""
 
     def __init__(
         self,

@@ -232,7 +232,7 @@ class GateResult(_message.Message):
     STOPS_WARM_FIELD_NUMBER: _builtins.int
     CODE_FIELD_NUMBER: _builtins.int
     gate: _builtins.str
-    """One of the names in docs/method.md, such as clamp, first_output or quality. Later releases may add more."""
+    """One of the names in docs/explanation/method.md, such as clamp, first_output or quality. Later releases may add more."""
     verdict: Global___Verdict.ValueType
     """The verdict."""
     sentence: _builtins.str
@@ -1240,7 +1240,7 @@ class Record(_message.Message):
     confidence: _builtins.str
     """What the turns at the claimed tier show and what they cannot, in sentences."""
     hardware_class: _builtins.str
-    """One of the classes in docs/hardware.md, or empty. It passes or fails nothing."""
+    """One of the classes in docs/reference/hardware.md, or empty. It passes or fails nothing."""
     cell_reading: _builtins.str
     """"capacity cell" when speed holds it far below what fits, "interactive cell" when it serves most of that; else empty."""
     least_load_s: _builtins.float

@@ -87,7 +87,7 @@ class Fault:
 
     shows_in: Callable[[Sample], bool]
     words: str  # what such answers did
-    sound_share: float  # of a sound small model's answers, at most; docs/answers.md has the measurements
+    sound_share: float  # of a sound small model's answers, at most; docs/explanation/answers.md has the measurements
     advice: str
     # Other than the timed ones. A small turn's answer is very short, and a new session repeats a warm turn's answer.
     other_kinds: tuple[Kind, ...] = ()
