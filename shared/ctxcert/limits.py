@@ -1,4 +1,4 @@
-"""The limits on what ctxcert takes in. docs/reference/limits.md states each, and a test holds that page against this file."""
+"""The limits on what ctxcert takes in. A test holds docs/reference/limits.md against this file."""
 
 _KIB = 2**10
 _MIB = 2**20

@@ -18,7 +18,7 @@ from tests.support.simulated_records import finding, record
 from tests.support.unsteady import Node
 
 GIB = 2**30
-TEN_RUNS = Path(__file__).parents[3] / "docs" / "ten-runs.jsonl"
+TEN_RUNS = Path(__file__).parents[2] / "recordings" / "ten-runs.jsonl"
 
 
 def pair(a, b):
