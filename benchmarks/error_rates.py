@@ -1,7 +1,11 @@
 """How often the whole ladder is wrong, by seeded simulation against the real judge. Run from the checkout's root.
 
-Each row is a kind of cell, and its figure is the share of ladders that grant the top tier. The ladders go round the
-machines, so each row covers them all.
+Each row is a kind of cell with tiers from 4k to 32k, and its figure is the share of ladders that grant 32k. The
+ladders go round the five machines that the rules were not tuned on, with seeds that they were not tuned on either.
+
+Unless a row says otherwise, each figure is at half its budget and jitter is log-normal at 3%. A stall adds 20 s or more
+before first output. With 300 ladders, a share near 15% is uncertain by 4 points. With 100, one near a half is
+uncertain by 10.
 """
 
 import argparse

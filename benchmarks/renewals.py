@@ -1,6 +1,17 @@
 """How often borrowed evidence misleads, and what it saves, by seeded simulation against the real judge.
 
-Run from the checkout's root. The cells go round the machines, so each row covers them all.
+Run from the checkout's root. It prints four tables:
+
+stored: how often fresh turns agree with the stored samples, on cells that are far inside their budgets.
+renewals: how often one round is enough, for the node itself and for an identical one. Spot checks are left out.
+quality: identical nodes that each climb the whole ladder, with the probes of those before them. Each row has `--cells`
+single nodes, and a tenth as many fleets of 30.
+cost: the real worker's accelerator time for a renewal and for an identical node's first record, on six machines under
+three profiles. It is a share of what release 0.2.0 takes for its ladder in the same run. The full confirmation every
+60 days is not counted.
+
+In the first two, the cells go round the six machines. With 30 cells to a row, a share near a half is uncertain by 18
+points, and one of 0% or 100% by 10.
 """
 
 import argparse

@@ -1,6 +1,11 @@
 """How often spot checks are wrong, by seeded simulation against the real judge. Run from the checkout's root.
 
-Each cell climbs the ladder and is then checked, 144 times a day, with no check skipped.
+Each cell climbs the ladder, on one of the five machines that the rules were not tuned on. Each record of the top tier
+then gets 20 lives, each with its own noise. In a life it is checked 144 times a day, with no check skipped. A row's
+figure is the share of lives that end with the top tier.
+
+A cell that loses the tier, and should lose it, is measured again at a quiet time. It counts as keeping the tier if that
+wins it back. The ladders of the first two rows meet no burst. The waking GPU is a model; no real one was measured.
 """
 
 import argparse

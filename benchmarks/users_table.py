@@ -1,4 +1,9 @@
-"""Accelerator time for the table of 1, 2 and 4 users, against three separate runs. Time is simulated."""
+"""Accelerator time for the table of 1, 2 and 4 users, against three separate runs. Time is simulated.
+
+The real worker and judge run at level `full`. The backend has four slots, reads prompts in batches of 512 tokens and
+follows published curves for one user. Its behaviour with several users is a model, so the contexts that this prints
+are not measurements of those machines.
+"""
 
 import argparse
 import random

@@ -1,7 +1,8 @@
 """The error of first output with 8 users against that with one, in one run. Run from the checkout's root.
 
-An error is the worker's figure less the server's own: from having read the request to writing the first token. The
-server has a process of its own, and runs with one user and with eight take turns.
+An error is the worker's figure for a warm turn less the scripted server's own: from having read the request to writing
+the first token. The server has a process of its own, and runs with one user and with eight take turns. With
+`--contenox`, the error includes the wait for contenox's 200 ms poll.
 """
 
 import argparse

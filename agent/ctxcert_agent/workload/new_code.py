@@ -1,7 +1,8 @@
 """Functions that no turn has sent before, in a few shapes whose sizes are known beforehand.
 
 The names are drawn without a seed, since a backend's caches and its drafter outlive a run. Every word has four letters
-and is one token in the common vocabularies, so all functions of one shape have the same size.
+and is one token in the common vocabularies, so all functions of one shape have the same size. That was checked for
+Llama 2 and 3, Qwen 2 and 3.5, Gemma 4, GPT-2, StarCoder, DeepSeek Coder, Command R and SmolLM2.
 """
 
 import random

@@ -87,12 +87,15 @@ class Fault:
 
     shows_in: Callable[[Sample], bool]
     words: str  # what such answers did
-    sound_share: float  # of a sound small model's answers, at most; docs/explanation/answers.md has the measurements
+    sound_share: float  # of a sound small model's answers, at most
     advice: str
     # Other than the timed ones. A small turn's answer is very short, and a new session repeats a warm turn's answer.
     other_kinds: tuple[Kind, ...] = ()
 
 
+# The shares were chosen after seeing greedy answers of SmolLM2-135M-Instruct at Q8_0, made by a NumPy forward pass.
+# None of 96 answers of 32 tokens had a fault. Of 28 answers of 183 tokens at 1k, one looped on a phrase and four on a
+# sentence. tests/recordings/answers keeps 40 of them. Longer answers and larger tiers were not measured.
 # The more exact description comes first.
 FAULTS = (
     Fault(

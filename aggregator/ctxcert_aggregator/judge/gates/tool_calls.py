@@ -14,7 +14,8 @@ LEAST_TRIALS = 10  # fewer give no verdict
 # The counts of trials that are asked for, one after the other. At the last, the score itself decides.
 _SCREENING_LOOKS = (LEAST_TRIALS, 20, 40, 80, 160)
 _CERTIFYING_LOOKS = (30, 60, 120, 240)
-# In standard errors from the floor.
+# In standard errors from the floor. With a floor of 0.8, the binomial distribution says that a model that is right
+# 70, 75, 80, 85 or 90% of the time is certified in 0.5, 4, 38, 94 or 100% of measurements.
 _CLEARLY_OVER = 1.64
 _CLEARLY_UNDER = 3
 
