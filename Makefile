@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 export GOFLAGS := -buildvcs=false '-gcflags=all=-N -l -dwarf=false'
 export CGO_ENABLED := 0
 
-.PHONY: demo test test-all test-long go-cache lint stubs release
+.PHONY: demo test test-all test-long go-cache lint stubs docs release
 
 demo: .venv/demo.stamp
 	$(BIN)/ctxcert certify --demo
@@ -39,6 +39,10 @@ lint: .venv/dev.stamp
 stubs: .venv/dev.stamp
 	$(BIN)/python tools/generate_stubs.py python
 	$(BIN)/python tools/generate_stubs.py go
+
+# The pages in docs/reference/commands, from the commands' help.
+docs: .venv/dev.stamp
+	$(BIN)/python tools/generate_command_pages.py
 
 # The wheel, the offline bundle and the Debian package, in dist/.
 release: .venv/dev.stamp

@@ -46,7 +46,7 @@ def test_the_examples_load(folder):
 def test_every_config_key_is_in_the_docs():
     keys = {key for model in (AggregatorConfig, Window, AgentFile, BackendSection) for key in model.model_fields}
 
-    assert keys - set(re.findall(r"`\[*(\w+)\]*`", (ROOT / "docs" / "fleet.md").read_text())) == set()
+    assert keys - set(re.findall(r"`\[*(\w+)\]*`", (ROOT / "docs/reference/config.md").read_text())) == set()
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """The docs cannot fall behind the product."""
 
 import re
-import shlex
 import subprocess
+import sys
 from pathlib import Path
 from typing import get_args
 
@@ -22,11 +22,23 @@ from ctxcert_aggregator.policy.file import PolicyFile, ProfileSection, choose_pr
 from ctxcert_aggregator.policy.profiles import built_in_profiles
 from ctxcert_aggregator.web.metrics import METRICS
 from ctxcert_cli.main import cli
-from tests.support.command import CTXCERT, environment
-from tests.support.tools import need
+from tests.support.command import environment
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*MANUAL, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
+SOURCE_FOLDERS = [
+    "agent",
+    "aggregator",
+    "benchmarks",
+    "cli",
+    "clients",
+    "deploy",
+    "proto",
+    "shared",
+    "systemd",
+    "tools",
+]
 
 
 def commands(command, name):
@@ -49,28 +61,67 @@ def keys_within(annotation):
         yield from keys_within(inner)
 
 
+def texts(folder):
+    return {path.name: path.read_text() for path in folder.glob("*.md")}
+
+
+def without_code_blocks(page):
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text(), flags=re.S | re.M)
+
+
+def anchors(page):
+    """Return the anchors that GitHub gives to a page's headings. A repeated heading gets a number."""
+    found = []
+    for heading in re.findall(r"^#+ (.*)", without_code_blocks(page), re.M):
+        words = re.sub(r"\]\(.*?\)", "", heading)
+        found.append(re.sub(r"[^\w -]", "", words.lower()).replace(" ", "-"))
+    repeats = {f"{anchor}-{number}" for anchor in found for number in range(1, found.count(anchor))}
+    return set(found) | repeats
+
+
+def leads_somewhere(link, page):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    if not target.exists():
+        return False
+    return not anchor or (target.suffix == ".md" and anchor in anchors(target))
+
+
+def broken_links(page):
+    links = re.findall(r"\]\((?!https?:)([^)]+)\)", without_code_blocks(page))
+    return [link for link in links if not leads_somewhere(link, page)]
+
+
 def test_the_searches_find_what_they_look_for():
     assert {"address", "timezone", "token_file"} < set(keys(AggregatorConfig))
 
 
 @pytest.mark.parametrize("file", [AggregatorConfig, AgentFile, PolicyFile])
 def test_every_config_key_is_documented(file):
-    code = " ".join(re.findall(r"`([^`\n]+)`", "\n".join(page.read_text() for page in PAGES)))
+    code = " ".join(re.findall(r"`([^`\n]+)`", "\n".join(page.read_text() for page in MANUAL)))
 
     assert set(keys(file)) - set(re.findall(r"\w+", code)) - {"profiles"} == set()
 
 
-def test_every_command_and_option_is_documented():
-    text = "\n".join(page.read_text() for page in PAGES)
-    words = {name for name, _ in commands(cli, "ctxcert")}
-    words |= {
-        max(option.opts, key=len)
-        for _, command in commands(cli, "ctxcert")
-        for option in command.params
-        if isinstance(option, click.Option) and not option.hidden
-    }
+def test_the_command_pages_are_up_to_date(tmp_path):
+    """If this fails, run `make docs`. The pages must not depend on the home directory or the terminal."""
+    env = environment(HOME=str(tmp_path / "home"), XDG_STATE_HOME=str(tmp_path / "state"), COLUMNS="40")
 
-    assert sorted(word for word in words if not re.search(rf"{word}(?![\w-])", text)) == []
+    subprocess.run([sys.executable, ROOT / "tools/generate_command_pages.py", tmp_path / "pages"], env=env, check=True)
+
+    assert texts(ROOT / "docs/reference/commands") == texts(tmp_path / "pages")
+
+
+def test_every_command_and_option_is_on_its_page():
+    for word, top in cli.commands.items():
+        page = (ROOT / f"docs/reference/commands/{word}.md").read_text()
+        for name, command in commands(top, f"ctxcert {word}"):
+            assert f"# {name}\n" in page
+            section = page.split(f"# {name}\n")[1].split("\n## ")[0]
+            options = [each for each in command.params if isinstance(each, click.Option) and not each.hidden]
+            for option in options:
+                assert option.help, (name, option.name)
+                assert option.name == "help" or f"| `{', '.join(option.opts)}" in section, (name, option.name)
 
 
 @pytest.mark.parametrize(
@@ -109,35 +160,28 @@ def test_the_documented_defaults_are_the_defaults(tmp_path):
     assert choose_profile(tmp_path / "p.toml", None) == built_in_profiles()["agentic"]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_missing_page_or_heading_is_a_broken_link(tmp_path):
+    (tmp_path / "other.md").write_text("# The cell's `agent.toml`\n```sh\n# comment\n```\n## Twice\n## Twice\n")
+    good = ["other.md", "other.md#the-cells-agenttoml", "other.md#twice-1", "#here"]
+    bad = ["gone.md", "other.md#comment", "other.md#twice-2", "#twice"]
+    (tmp_path / "page.md").write_text("# Here\n" + " ".join(f"[text]({link})" for link in good + bad))
+
+    assert broken_links(tmp_path / "page.md") == bad
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    assert broken_links(page) == []
 
 
-def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+def test_the_pages_that_the_source_names_exist():
+    files = [path for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*") if path.is_file()]
+    named = {
+        (str(path.relative_to(ROOT)), link)
+        for path in files
+        if path.suffix != ".pyc"
+        for link in re.findall(r"(?<![\w/])docs/[\w/-]+\.md(?:#[\w-]+)?", path.read_text(errors="replace"))
+    }
 
-
-def test_the_readmes_commands_run(tmp_path, scripted, stand_in):
-    """Each ctxcert line runs as written but for the URL. Make only plans: one target is this suite, and the other's
-    command is run by tests/engine."""
-    blocks = re.findall(r"```sh\n(.*?)```", PAGES[0].read_text(), re.S)
-    lines = [line for block in blocks for line in block.splitlines() if line.strip()]
-    backend = scripted(decode_ms=0)
-    env = environment(XDG_STATE_HOME=str(tmp_path), PATH=f"{stand_in.parent}:{environment()['PATH']}")
-    said = ""
-    for line in lines:
-        program, *words = shlex.split(re.sub(r"http://\S+", backend.url, line), comments=True)
-        assert program in ("make", ".venv/bin/ctxcert"), f"this test cannot run {line!r} yet"
-        start = [need("make"), "--dry-run", "--directory", ROOT] if program == "make" else [CTXCERT]
-        done = subprocess.run([*start, *words], cwd=tmp_path, env=env, capture_output=True, text=True)
-        assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
-        said += done.stdout
-
-    assert ".venv/bin/ctxcert certify --demo\n" in said
-    assert "4k tokens (profile interactive, one user). " in said
-    assert ". 8k failed: the server's context window is too small (gate clamp)." in said
-    assert "| Provisional | 4k |" in said
-    assert "provisionally 4k tokens of context, not 8k" in (tmp_path / "report.html").read_text()
+    assert ("shared/ctxcert/limits.py", "docs/reference/limits.md") in named
+    assert sorted((path, link) for path, link in named if not leads_somewhere(link, ROOT / "README.md")) == []

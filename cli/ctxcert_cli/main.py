@@ -13,8 +13,8 @@ from ctxcert_cli.parsing.lazy import LazyGroup
 
 # Each command with the first sentence of its help. The command NAME is `ctxcert_cli.commands.NAME.NAME`.
 COMMANDS = {
-    "agent": "The service that measures one host for a fleet.",
-    "aggregator": "The service that schedules a fleet's runs and issues its certificates.",
+    "agent": "Install, join and run the service that measures one host for a fleet.",
+    "aggregator": "Set up, run and back up the service that schedules a fleet's runs and issues its certificates.",
     "audit": "Show who joined, what was issued and revoked, and what admins did.",
     "certify": "Measure one model on this machine, and say how much context it really serves.",
     "certs": "List, show, export, verify and revoke certificates, and manage their signing keys.",
@@ -23,11 +23,11 @@ COMMANDS = {
     "doctor": "Check this host's agent: config, devices, contenox, backends, aggregator, TLS and clock.",
     "fit": "Estimate the memory that MODEL needs at each context size, and its best possible decode speed.",
     "hardware": "Show this host's accelerators and processor, with the source of each fact.",
-    "login": "Trade an admin's or reader's TOKEN (- reads it from stdin) for an identity, to work from another host.",
-    "nodes": "The fleet's hosts, and the people and programs that have joined.",
+    "login": "Join a fleet as an admin or a reader, to work from another host.",
+    "nodes": "List, pause, resume and remove the members of a fleet.",
     "pick": "List the models that are certified for a context, here or in the fleet, best first.",
-    "policy": "The profiles that cells are certified under.",
-    "recertify": "Measure cells afresh.",
+    "policy": "Show, check and apply a fleet's profiles, which set the workload and the time budgets.",
+    "recertify": "Measure models in a fleet again.",
     "report": "Write a report of a record: one HTML file with charts, or Markdown, CSV or JSON.",
     "settings": "Print, write or check the settings that keep contenox within the certified context.",
     "token": "Create, list and revoke the tokens with which hosts, readers and admins join a fleet.",

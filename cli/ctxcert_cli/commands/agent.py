@@ -14,7 +14,7 @@ from ctxcert_cli.services.first_start import start_afterwards
 
 @click.group(epilog="Example: ctxcert agent join ctxcert://...")
 def agent() -> None:
-    """The service that measures one host for a fleet."""
+    """Install, join and run the service that measures one host for a fleet."""
 
 
 @agent.command(epilog="Example: sudo ctxcert agent install")
@@ -41,12 +41,23 @@ Examples:
   ctxcert agent join - < token.txt"""
 )
 @click.argument("token")
-@click.option("--name", default=socket.gethostname, help="The node's name, unless the token has one. [default: host's]")
-@click.option("--url", "urls", multiple=True, help="A backend for a new config file. By default one is looked for.")
+@click.option(
+    "--name", default=socket.gethostname, help="The node's name, unless the token has one. [default: the host name]"
+)
+@click.option(
+    "--url",
+    "urls",
+    multiple=True,
+    metavar="URL",
+    help="The address of a model server, for a new config file. It can be repeated. [default: search this host]",
+)
 @config_option("agent")
 @state_option("agent")
 def join(**options: Any) -> None:
-    """Trade TOKEN (- reads it from stdin) for this host's identity, and list the cells found."""
+    """Join this host to a fleet, and list the models that it serves.
+
+    TOKEN comes from `ctxcert token create`. Give `-` to read it from stdin.
+    """
     start_afterwards("agent", options["config"], options["state_dir"])
     run_action("ctxcert_cli.actions.agent.join:join", options)
 
@@ -55,6 +66,6 @@ def join(**options: Any) -> None:
 @config_option("agent")
 @state_option("agent")
 def run(**options: Any) -> None:
-    """Report this host's cells and measure them when asked, until stopped."""
+    """Run the agent in the foreground. It reports this host's models, and measures them when it is asked to."""
     restart_as_agent_user(options["state_dir"])  # first, so that the libraries are not imported twice
     run_action("ctxcert_cli.actions.agent.run:run", options, save_memory=True)

@@ -13,7 +13,7 @@ from ctxcert_cli.services.first_start import start_afterwards
 
 @click.group(epilog="Example: ctxcert aggregator init --address certs.example.net")
 def aggregator() -> None:
-    """The service that schedules a fleet's runs and issues its certificates."""
+    """Set up, run and back up the service that schedules a fleet's runs and issues its certificates."""
 
 
 @aggregator.command(epilog="Example: sudo ctxcert aggregator install")
@@ -39,12 +39,16 @@ Examples:
   ctxcert aggregator init --address certs.example.net
   ctxcert aggregator init --address certs.example.net --from-backup ctxcert.tar.gz"""
 )
-@click.option("--address", metavar="HOST[:PORT]", help="Where agents will dial. Needed unless the config file exists.")
-@click.option("--from-backup", type=click.File("rb"), help="Restore this backup instead of starting afresh.")
+@click.option(
+    "--address",
+    metavar="HOST[:PORT]",
+    help="The address that agents connect to. It is needed unless the config file exists.",
+)
+@click.option("--from-backup", type=click.File("rb"), help="Restore this backup instead of starting a new fleet.")
 @config_option("aggregator")
 @state_option("aggregator")
 def init(**options: Any) -> None:
-    """Write the config file, and make the store and the fleet's certificate authority."""
+    """Write the config file, and create the database and the fleet's certificate authority (CA)."""
     start_afterwards("aggregator", options["config"], options["state_dir"])
     run_action("ctxcert_cli.actions.aggregator.files:init", options)
 
@@ -53,7 +57,7 @@ def init(**options: Any) -> None:
 @config_option("aggregator")
 @state_option("aggregator")
 def run(**options: Any) -> None:
-    """Serve the fleet until stopped."""
+    """Run the aggregator in the foreground."""
     run_action("ctxcert_cli.actions.aggregator.run:run", options)
 
 
@@ -62,7 +66,7 @@ def run(**options: Any) -> None:
 @config_option("aggregator")
 @state_option("aggregator")
 def backup(**options: Any) -> None:
-    """Write the store and the authority's key to FILE. The aggregator may keep running."""
+    """Write the database and the key of the fleet's CA to FILE. The aggregator may keep running."""
     run_action("ctxcert_cli.actions.aggregator.files:backup", options)
 
 
@@ -70,5 +74,5 @@ def backup(**options: Any) -> None:
 @config_option("aggregator")
 @state_option("aggregator")
 def move_store(**options: Any) -> None:
-    """Move the SQLite store into the empty PostgreSQL database that the config names. Stop the aggregator first."""
+    """Move the SQLite data into the empty PostgreSQL database that the config names. Stop the aggregator first."""
     run_action("ctxcert_cli.actions.aggregator.files:move_store", options)

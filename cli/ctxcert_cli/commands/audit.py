@@ -10,7 +10,7 @@ from ctxcert_cli.parsing.values import NUMBER
 
 
 @click.command(epilog="Example: ctxcert audit --node gpu-07")
-@click.option("--node", default="", help="Only the entries about this node.")
+@click.option("--node", default="", help="Show only the entries about this node.")
 @click.option(
     "--limit",
     type=NUMBER,

@@ -56,7 +56,7 @@ Exit status: 0 a tier passed, 1 none did, 2 wrong usage or config, 3 could not m
 @click.option(
     "--agent",
     metavar="NAME|FILE",
-    help="For the profile coding: measure lean, or your own contenox agent, instead of contenox's default agent.",
+    help="With the profile `coding`, measure your own contenox agent, or `lean`, instead of the default agent.",
 )
 @click.option(
     "--context-dir",
@@ -87,9 +87,11 @@ Exit status: 0 a tier passed, 1 none did, 2 wrong usage or config, 3 could not m
 @click.option(
     "--level",
     type=click.Choice(["quick", "full"]),
-    help="quick is a short test, and its result is provisional. full can certify. [default: full]",
+    help="`quick` is a short test with a provisional result. `full` can certify. [default: full]",
 )
-@click.option("--pause", type=DURATION, help="Also time the first turn after a pause this long, such as 11m.")
+@click.option(
+    "--pause", type=DURATION, help="At level `full`, also time the first turn after a pause this long, such as 11m."
+)
 @click.option("--require", type=TOKENS, help="Exit with 0 only if this context size or a larger one passed.")
 @click.option("--require-certified", is_flag=True, help="Exit with 0 only if the result is certified, not provisional.")
 @click.option("--dry-run", is_flag=True, help="Print the plan and its likely time, and measure nothing.")
@@ -107,10 +109,15 @@ Exit status: 0 a tier passed, 1 none did, 2 wrong usage or config, 3 could not m
     "--state-dir",
     type=click.Path(file_okay=False, path_type=Path),
     default=default_state_dir,
-    help="Where samples and records are kept. [default: ~/.local/state/ctxcert]",
+    help="Where samples and records are kept. [default: ctxcert under $XDG_STATE_HOME or ~/.local/state]",
 )
 @click.option("--report", type=ANY_FILE, help="Also write a report with charts: FILE.html, or .md, .csv or .json.")
-@click.option("--json", "as_json", is_flag=True, help="Print the record or plan as JSON, and nothing else, on stdout.")
+@click.option(
+    "--json",
+    "as_json",
+    is_flag=True,
+    help="Print only JSON on stdout: the record or plan, or a list of them for several --users.",
+)
 def certify(**options: Any) -> None:
     """Measure one model on this machine, and say how much context it really serves.
 

@@ -60,8 +60,7 @@ def export(**options: Any) -> None:
 
 
 @certs.command(
-    epilog="""\b
-Example: ctxcert certs verify 42.json --keys keys.pem
+    epilog="""Example: ctxcert certs verify 42.json --keys keys.pem
 
 Exit status: 0 it is valid, 1 it is refused or has ended, 2 wrong usage."""
 )
@@ -93,14 +92,17 @@ def rotate_key(**options: Any) -> None:
     name="rotate-ca",
     epilog="""\b
 Examples:
-  ctxcert certs rotate-ca start     # make a new CA; members move to it by themselves
+  ctxcert certs rotate-ca start     # create a new CA; members move to it automatically
   ctxcert certs rotate-ca           # show who has not moved yet
   ctxcert certs rotate-ca switch    # use only the new CA
   ctxcert certs rotate-ca finish    # forget the old one; until then, `undo` takes a step back""",
 )
 @click.argument("step", type=click.Choice(["start", "switch", "finish", "undo"]), required=False)
-@click.option("--force", is_flag=True, help="Switch or finish although members that have not moved are locked out.")
+@click.option("--force", is_flag=True, help="Switch or finish even if that locks out members that have not moved.")
 @admin_options
 def rotate_ca(**options: Any) -> None:
-    """Replace the fleet's TLS certificate authority, without joining the hosts again. With no step, change nothing."""
+    """Replace the fleet's TLS certificate authority (CA). The hosts do not have to join again.
+
+    Without a step, it shows the progress and changes nothing.
+    """
     run_action("ctxcert_cli.actions.certs.rotate_ca:rotate_ca", options)

@@ -28,15 +28,15 @@ Exit status: 0 compared, 1 not comparable or --fail-on-regression did not pass, 
 @click.option(
     "--fail-on-regression",
     is_flag=True,
-    help="Exit with 1 if a record has regressed from A, or if the records cannot tell.",
+    help="Exit with 1 if a record has regressed from A, or if the records are not enough to decide.",
 )
 @click.option(
     "--tolerance",
     type=PERCENT,
-    help="By how much a time or a size may be worse, before that is a regression. [default: 10%]",
+    help="How much a time or a size may rise before it counts as a regression. [default: 10%]",
 )
 @click.option("--report", "path", type=ANY_FILE, help="Also write an HTML file, with each record's curves.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
+@click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
 @records_option
 def compare(**options: Any) -> None:
     """Compare records, and say what is better or worse than in the first one (A)."""

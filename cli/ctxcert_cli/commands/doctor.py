@@ -9,7 +9,7 @@ from ctxcert_cli.parsing.lazy import run_action
 from ctxcert_cli.parsing.service_options import config_option, state_option
 
 
-@click.command(epilog="Example: sudo ctxcert doctor\n\nExit status: 0 no problem was found, 1 one was.")
+@click.command(epilog="Example: sudo ctxcert doctor\n\nExit status: 0 no problem was found, 1 a problem was found.")
 @config_option("agent")
 @state_option("agent")
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")

@@ -26,7 +26,7 @@ def _list_devices(context: click.Context, _: click.Parameter, is_wanted: bool) -
     "devices",
     metavar="NAME",
     multiple=True,
-    help="A catalogue device, such as 'RTX 4090' or 'M4 Max 128GB'; or cpu. Repeat it to see several side by side.",
+    help="A device such as 'RTX 4090', 'M4 Max 128GB' or cpu. Repeat it to compare several devices.",
 )
 @click.option(
     "--list-devices",
@@ -51,9 +51,11 @@ def _list_devices(context: click.Context, _: click.Parameter, is_wanted: bool) -
     show_default=True,
     help="How the KV cache is stored.",
 )
-@click.option("--tiers", default="4k,8k,16k,32k,64k,128k", show_default=True, help="The context sizes to check.")
+@click.option(
+    "--tiers", metavar="TIERS", default="4k,8k,16k,32k,64k,128k", show_default=True, help="The context sizes to check."
+)
 @catalogue_option
-@click.option("--json", "as_json", is_flag=True, is_eager=True, help="Print JSON.")
+@click.option("--json", "as_json", is_flag=True, is_eager=True, help="Print only JSON.")
 def fit(**options: Any) -> None:
     """Estimate the memory that MODEL needs at each context size, and its best possible decode speed.
 

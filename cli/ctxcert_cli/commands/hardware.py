@@ -10,7 +10,7 @@ from ctxcert_cli.parsing.options import catalogue_option
 
 
 @click.command()
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
 @catalogue_option
 @click.option(
     "--capture",

@@ -12,7 +12,7 @@ from ctxcert_cli.parsing.lazy import run_action
 
 @click.command(epilog="Example: ctxcert login ctxcert://...")
 @click.argument("join_string", metavar="TOKEN")
-@click.option("--name", default=user_name, help="Your name, unless the token has one. [default: your user's]")
+@click.option("--name", default=user_name, help="Your name, unless the token has one. [default: your user name]")
 @click.option(
     "--state-dir",
     type=click.Path(file_okay=False, path_type=Path),
@@ -20,5 +20,8 @@ from ctxcert_cli.parsing.lazy import run_action
     help="Where to keep the identity. [default: ~/.local/state/ctxcert/login]",
 )
 def login(**options: Any) -> None:
-    """Trade an admin's or reader's TOKEN (- reads it from stdin) for an identity, to work from another host."""
+    """Join a fleet as an admin or a reader, to work from another host.
+
+    TOKEN comes from `ctxcert token create`. Give `-` to read it from stdin.
+    """
     run_action("ctxcert_cli.actions.login:login", options)

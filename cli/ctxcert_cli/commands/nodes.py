@@ -10,14 +10,14 @@ from ctxcert_cli.parsing.lazy import run_action
 
 @click.group(epilog="Example: ctxcert nodes list")
 def nodes() -> None:
-    """The fleet's hosts, and the people and programs that have joined."""
+    """List, pause, resume and remove the members of a fleet."""
 
 
 @nodes.command(name="list", epilog="Example: ctxcert nodes list --json")
-@click.option("--all", "everything", is_flag=True, help="Also those that were removed.")
+@click.option("--all", "everything", is_flag=True, help="Also list the members that were removed.")
 @admin_options
 def list_nodes(**options: Any) -> None:
-    """List them, with what is running, why the rest waits, and what needs a look."""
+    """List the members, with their running and waiting jobs and any problems."""
     run_action("ctxcert_cli.actions.nodes:list_nodes", options)
 
 
@@ -25,7 +25,7 @@ def list_nodes(**options: Any) -> None:
 @click.argument("name")
 @admin_options
 def pause(**options: Any) -> None:
-    """Stop a node's run and give it no more. Its checks go on."""
+    """Stop measuring on a node. Its agent still checks for changes."""
     run_action("ctxcert_cli.actions.nodes:pause", options)
 
 
@@ -33,7 +33,7 @@ def pause(**options: Any) -> None:
 @click.argument("name")
 @admin_options
 def resume(**options: Any) -> None:
-    """Give a paused node work again. It goes on from the samples that it has taken."""
+    """Let a paused node measure again. It continues from the samples that it already has."""
     run_action("ctxcert_cli.actions.nodes:resume", options)
 
 
@@ -41,5 +41,5 @@ def resume(**options: Any) -> None:
 @click.argument("name")
 @admin_options
 def remove(**options: Any) -> None:
-    """Cut off a node, admin or reader at once, and revoke its certificates. Its history is kept."""
+    """Remove a node, admin or reader from the fleet at once, and revoke its certificates. Its history is kept."""
     run_action("ctxcert_cli.actions.nodes:remove", options)

@@ -11,7 +11,10 @@ from ctxcert_cli.parsing.values import EXISTING_FILE
 
 @click.group(epilog="Example: ctxcert policy check policy.toml")
 def policy() -> None:
-    """The profiles that cells are certified under. A new fleet has the built-in `agentic`."""
+    """Show, check and apply a fleet's profiles, which set the workload and the time budgets.
+
+    A new fleet has the built-in profile `agentic`.
+    """
 
 
 @policy.command(epilog="Example: ctxcert policy show > policy.toml")
@@ -25,7 +28,7 @@ def show(**options: Any) -> None:
 @click.argument("file", type=EXISTING_FILE)
 @admin_options
 def check(**options: Any) -> None:
-    """Judge the stored evidence under FILE, and show what applying it would change."""
+    """Show what applying FILE would change, by judging the stored evidence under its profiles."""
     run_action("ctxcert_cli.actions.policy:check", options)
 
 
@@ -33,5 +36,5 @@ def check(**options: Any) -> None:
 @click.argument("file", type=EXISTING_FILE)
 @admin_options
 def apply(**options: Any) -> None:
-    """Make the profiles in FILE the fleet's. Only what the stored evidence leaves open is measured."""
+    """Replace the fleet's profiles with those in FILE. Stored evidence is reused, and only the rest is measured."""
     run_action("ctxcert_cli.actions.policy:apply", options)

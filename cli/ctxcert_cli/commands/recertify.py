@@ -15,10 +15,10 @@ Examples:
   ctxcert recertify --node 'gpu-0*' --model qwen3-8b --now"""
 )
 @selector_options
-@click.option("--all", "everything", is_flag=True, help="Every cell in the fleet.")
+@click.option("--all", "everything", is_flag=True, help="Measure every model on every node.")
 @click.option("--now", is_flag=True, help="Do not wait for a maintenance window. Live users still come first.")
-@click.option("--dry-run", is_flag=True, help="Only list the cells, and estimate the time.")
+@click.option("--dry-run", is_flag=True, help="List what would be measured, and estimate the time.")
 @admin_options
 def recertify(**options: Any) -> None:
-    """Measure cells afresh. Their certificates stay valid meanwhile."""
+    """Measure models in a fleet again. Their certificates stay valid in the meantime."""
     run_action("ctxcert_cli.actions.recertify:recertify", options)

@@ -28,7 +28,7 @@ Exit status: 0 done, 1 no certificate or the files differ, 2 wrong usage or a ba
 @click.option(
     "--chars-per-token",
     type=CHARS_PER_TOKEN,
-    help="The fewest characters per token to expect in your text. Chinese needs 1 or less. [default: 2]",
+    help="The fewest characters per token to expect in your text. Chinese may need 0.5. [default: 2]",
 )
 @reader_options
 def settings(**options: Any) -> None:

@@ -31,9 +31,9 @@ _state_option = click.option(
     "--state-dir",
     type=ANY_FOLDER,
     default=default_admin_dir,
-    help="The aggregator's state directory, or one that `ctxcert login` filled. [default: the one on this host]",
+    help="The aggregator's state directory, or that of `ctxcert login`. [default: the one on this host]",
 )
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
 _node_option = click.option(
     "--node", "nodes", multiple=True, metavar="PATTERN", help="Only nodes whose name matches, such as 'gpu-*'."
 )

@@ -5,7 +5,9 @@ from pathlib import Path
 import click
 
 dry_run_option = click.option("--dry-run", is_flag=True, help="Print the steps, and change nothing.")
-purge_option = click.option("--purge", is_flag=True, help="Also delete its state, its config and its user, for good.")
+purge_option = click.option(
+    "--purge", is_flag=True, help="Also delete the service's state, config and user. This cannot be undone."
+)
 root_option = click.option(
     "--root",
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),

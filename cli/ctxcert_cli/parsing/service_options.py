@@ -25,5 +25,5 @@ def state_option(service: str) -> Callable[[Command], Command]:
         "--state-dir",
         type=ANY_FOLDER,
         default=lambda: service_state_dir(service),
-        help=f"Where its state is kept. [default: /var/lib/ctxcert-{service}, or ~/.local/state/ctxcert/{service}]",
+        help=f"The state directory. [default: /var/lib/ctxcert-{service}, or ~/.local/state/ctxcert/{service}]",
     )

@@ -1256,7 +1256,7 @@ func (x *Reuse) GetIsToolStep() bool {
 // One reason why a figure is provisional.
 type Reservation struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// raw, quick, quality_unchecked, tool_calls_unchecked, old_agent, thinking_mixed, placement_unchecked or unknown_facts.
+	// One of the codes in docs/reference/record.md, such as raw, quick or unknown_facts.
 	Code string `protobuf:"bytes,1,opt,name=code,proto3" json:"code,omitempty"`
 	// The reason, and the option or key that mends it.
 	Sentence      string `protobuf:"bytes,2,opt,name=sentence,proto3" json:"sentence,omitempty"`

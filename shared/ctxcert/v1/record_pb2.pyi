@@ -829,7 +829,7 @@ class Reservation(_message.Message):
     CODE_FIELD_NUMBER: _builtins.int
     SENTENCE_FIELD_NUMBER: _builtins.int
     code: _builtins.str
-    """raw, quick, quality_unchecked, tool_calls_unchecked, old_agent, thinking_mixed, placement_unchecked or unknown_facts."""
+    """One of the codes in docs/reference/record.md, such as raw, quick or unknown_facts."""
     sentence: _builtins.str
     """The reason, and the option or key that mends it."""
     def __init__(
