@@ -14,7 +14,10 @@ Examples:
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
-    """Print the script that completes commands and options in a shell."""
+    """Print the script that completes commands and options in a shell.
+
+    Bash must be 4.4 or later. For zsh, put the script in a folder that is in $fpath.
+    """
     completer_class = get_completion_class(shell)
     assert completer_class is not None
     root = context.find_root().command
