@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import inspect
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from ctxcert.text.times import format_moment
 from ctxcert.trust.identity import subject_part
 from ctxcert.v1 import admin_service_pb2
 from ctxcert.v1.identity_service_pb2 import ROLE_ADMIN, ROLE_AGENT, ROLE_READER, ROLE_UNSPECIFIED, Role
+from ctxcert_aggregator.rpc.buckets import Buckets, Rate
 from ctxcert_aggregator.store import members
 from ctxcert_aggregator.store.db.core import EVERY_NODE, WORK, Refused, Store, StoreFailed
 
@@ -30,6 +32,8 @@ _MEMBERS = {ROLE_AGENT, ROLE_READER, ROLE_ADMIN}
 _ADMIN_METHODS = admin_service_pb2.DESCRIPTOR.services_by_name["AdminService"].methods
 # These change nothing, and show nothing of who may enter the fleet.
 _OPEN_TO_READERS = ("ListNodes", "ListCertificates", "GetCertificate", "GetPolicy")
+# These are answered from memory, so they may come more often than others.
+_QUESTIONS = ("/ctxcert.v1.CertificateService/Get", "/ctxcert.v1.CertificateService/Pick")
 ROLES = {
     "/ctxcert.v1.IdentityService/Join": {ROLE_UNSPECIFIED},
     "/ctxcert.v1.IdentityService/Renew": _MEMBERS,
@@ -165,6 +169,7 @@ class Guard(grpc.aio.ServerInterceptor):
         self._identify = identify
         self._guarded: dict[str, Any] = {}  # handlers by method
         self._open = Counter[tuple[str, str]]()  # by the caller's name, and "calls" or "streams"
+        self._buckets = Buckets()
 
     async def intercept_service(self, continuation: Any, handler_call_details: grpc.HandlerCallDetails) -> Any:
         method = handler_call_details.method
@@ -186,6 +191,7 @@ class Guard(grpc.aio.ServerInterceptor):
                 request = await _once_begun(aiter(request))
             try:
                 peer.set(await self._admit(method, context))
+                await self._check_rate(peer.get(), method, context)
                 async with self._counted(peer.get(), context, is_stream=handler.response_streaming):
                     reply = serve(request, context)
                     if not inspect.isasyncgen(reply):
@@ -199,6 +205,21 @@ class Guard(grpc.aio.ServerInterceptor):
                 await refuse(context, grpc.StatusCode.INVALID_ARGUMENT, error)
 
         return handler._replace(**{kind: guarded})
+
+    async def _check_rate(self, caller: Peer, method: str, context: Context) -> None:
+        """Refuse a member that calls too often. Strangers have no name to count by, so `Join` has its own limits."""
+        if not caller.role:
+            return
+        if method in _QUESTIONS:
+            what = "Get and Pick calls"
+            per_s = limits.MEMBER_GETS_PER_S
+        else:
+            what = "calls other than Get and Pick"
+            per_s = limits.MEMBER_CALLS_PER_S
+        rate = Rate(burst=per_s * limits.MEMBER_BURST_S, per_s=per_s)
+        if not self._buckets.take({(caller.name, what): rate}, time.monotonic()):
+            refusal = f"{caller.name} makes over {per_s:,} {what} a second, which is the limit for one identity"
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, refusal)
 
     @contextlib.asynccontextmanager
     async def _counted(self, caller: Peer, context: Context, *, is_stream: bool) -> AsyncIterator[None]:

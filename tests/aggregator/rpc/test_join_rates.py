@@ -6,11 +6,11 @@ from collections import Counter
 import grpc
 import pytest
 
+from ctxcert import limits
 from ctxcert.trust import identity as identities
 from ctxcert.v1.identity_service_pb2 import JoinRequest
 from ctxcert.v1.identity_service_pb2_grpc import IdentityServiceStub
 from ctxcert_aggregator.admin.authority import load_authority
-from ctxcert_aggregator.rpc import join_rates
 from ctxcert_aggregator.rpc.join_rates import JoinRates
 
 on_sqlite = pytest.mark.parametrize("new_database", ["sqlite"], indirect=True)
@@ -61,7 +61,8 @@ async def test_a_roll_out_gets_through_from_an_address_that_is_over_its_limit(ag
 
 @on_sqlite
 async def test_a_host_that_is_held_back_tries_again(aggregator, monkeypatch):
-    monkeypatch.setattr(join_rates, "_OF_TOKEN", join_rates._Rate(burst=1, per_s=2))
+    monkeypatch.setattr(limits, "TOKEN_JOINS_BURST", 1)
+    monkeypatch.setattr(limits, "TOKEN_JOINS_PER_S", 2)
     fleet = await aggregator()
     token = await fleet.token(uses=2)
 
