@@ -11,6 +11,7 @@ import structlog
 
 from ctxcert.answers import freshness, states
 from ctxcert.answers.servicer import Context
+from ctxcert.system import wall_clock
 from ctxcert.system.state import write_durably
 from ctxcert.trust import signing
 from ctxcert.v1.agent_service_pb2 import BackendReport, Inventory
@@ -18,7 +19,7 @@ from ctxcert.v1.answer_pb2 import STATE_REVOKED, STATE_STALE, Answer, Statement
 from ctxcert.v1.certificate_pb2 import STATUS_REVOKED
 from ctxcert.v1.certificate_service_pb2 import Update
 from ctxcert.v1.envelope_pb2 import Envelope, SigningKey
-from ctxcert_agent.uplink import cache_files
+from ctxcert_agent.uplink import cache_files, former_cells
 from ctxcert_agent.uplink.local_view import after_restart, corrected_answers, local_cells_after, outline
 
 log = structlog.get_logger()
@@ -36,6 +37,8 @@ class AnswerCache:
         self._local_cells_file = state_dir / cache_files.LOCAL_CELLS_FILE
         self._received = Update.FromString(cache_files.read(self._received_file))
         self._local_cells = after_restart(Inventory.FromString(cache_files.read(self._local_cells_file)))
+        self._former_file = state_dir / cache_files.FORMER_CELLS_FILE
+        self._former = Inventory.FromString(cache_files.read(self._former_file))
         self._statement_file = state_dir / cache_files.STATEMENT_FILE
         self._statement = Envelope.FromString(cache_files.read(self._statement_file))  # newer than the answers' own
         if self._received.node != node:
@@ -61,7 +64,7 @@ class AnswerCache:
         ended_by_sequence = {ended.sequence: ended for ended in [*self._received.ended, *update.ended]}
         self._received = Update(
             node=update.node,
-            answers=map(_without_future_statement, update.answers),
+            answers=_without_future_statements(update.answers),
             ended=list(ended_by_sequence.values())[-_ENDED_KEPT:],
             cursor=update.cursor,
             keys=update.keys,
@@ -103,13 +106,17 @@ class AnswerCache:
         local_cells = local_cells_after(reports, self._local_cells)
         if self._has_checked.is_set() and outline(local_cells) == outline(self._local_cells):
             return
+        former = former_cells.after_change(self._former, self._local_cells, local_cells, self._received.answers)
+        if former != self._former:
+            self._former = former
+            cache_files.write(self._former_file, former)
         self._local_cells = local_cells
         cache_files.write(self._local_cells_file, local_cells)
         self._has_checked.set()
         self._refresh()
 
     def _refresh(self) -> None:
-        self._answers = corrected_answers(self._node, self._received.answers, self._local_cells)
+        self._answers = corrected_answers(self._node, self._received.answers, self._local_cells, self._former)
         self._answers = freshness.with_statement(self._answers, self._statement)
         for watcher in self._watchers:
             watcher.set()
@@ -153,10 +160,10 @@ class AnswerCache:
                 newly_ended = [ended for ended in self._received.ended if 0 < cursor < ended.cursor]
                 cursor = self._received.cursor or cursor
                 keys = self._received.keys
+                now = datetime.now(UTC)
+                next_lapse = wall_clock.after(now, states.seconds_to_next_lapse(answers, now))
                 yield Update(node=node, answers=answers, ended=newly_ended, cursor=cursor, caught_up=True, keys=keys)
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(states.seconds_to_next_lapse(answers, datetime.now(UTC))):
-                        await changed.wait()
+                await wall_clock.wait_until(next_lapse, changed.wait)
         finally:
             self._watchers.discard(changed)
             self._statement_watchers.discard(changed)
@@ -170,11 +177,13 @@ def _is_from_the_future(dated: Answer | Statement) -> bool:
     return True
 
 
-def _without_future_statement(answer: Answer) -> Answer:
-    if _is_from_the_future(answer):
-        answer.ClearField("statement")
-        answer.ClearField("stated_at")
-    return answer
+def _without_future_statements(answers: Sequence[Answer]) -> Sequence[Answer]:
+    """Return the answers of one update without their statement, which they share, if that is from the future."""
+    if any(_is_from_the_future(answer) for answer in answers):
+        for answer in answers:
+            answer.ClearField("statement")
+            answer.ClearField("stated_at")
+    return answers
 
 
 def _after_refusal(answer: Answer, refusal: str, *, removed: bool) -> Answer:

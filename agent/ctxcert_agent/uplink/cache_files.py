@@ -14,6 +14,7 @@ log = structlog.get_logger()
 RECEIVED_FILE = "certificates.pb"
 STATEMENT_FILE = "statement.pb"  # apart from the answers, since it is small and changes often
 LOCAL_CELLS_FILE = "cells.pb"
+FORMER_CELLS_FILE = "former-cells.pb"
 _DIGEST_BYTES = 32
 
 

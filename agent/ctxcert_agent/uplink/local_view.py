@@ -1,6 +1,6 @@
 """Correcting the aggregator's answers by what the agent sees now, which the aggregator may not have heard yet."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from ctxcert.answers import lifecycle, states, unseen
 from ctxcert.facts import changed_facts, text_of
@@ -9,6 +9,7 @@ from ctxcert.v1.agent_service_pb2 import BackendReport, CellReport, Inventory
 from ctxcert.v1.answer_pb2 import Answer
 from ctxcert.v1.cell_pb2 import Cell, UnreadServer
 from ctxcert.v1.sample_pb2 import ERROR_KIND_UNREACHABLE, Error, Sample
+from ctxcert_agent.uplink import former_cells
 
 
 def after_restart(saved: Inventory) -> Inventory:
@@ -60,20 +61,18 @@ def _cells_of_backend(report: BackendReport, before: Sequence[CellReport]) -> li
     return list(by_model.values())
 
 
-def corrected_answers(node: str, received: Sequence[Answer], local_cells: Inventory) -> list[Answer]:
+def corrected_answers(node: str, received: Sequence[Answer], local_cells: Inventory, former: Inventory) -> list[Answer]:
     """Return the answers to serve: those received, made stale where their cell is not seen as it was."""
-    cells = {}
     unseen_ids = set()
     read_errors = {}
     for backend in local_cells.backends:
         for report in backend.cells:
-            cells[report.cell.id] = report.cell
             if _is_unseen(report):
                 unseen_ids.add(report.cell.id)
             elif report.HasField("check"):
                 read_errors[report.cell.id] = report.check.error.message
     answers = []
-    for answer in _answers_for_cells(node, received, cells):
+    for answer in _answers_for_cells(node, received, local_cells, former):
         if answer.sequence and answer.cell_id in read_errors:
             answers.append(states.stale(answer, f"the cell cannot be read: {read_errors[answer.cell_id]}"))
         else:
@@ -98,12 +97,15 @@ def outline(local_cells: Inventory) -> list[object]:
     return parts
 
 
-def _answers_for_cells(node: str, received: Sequence[Answer], cells: Mapping[str, Cell]) -> list[Answer]:
-    """Return the answers with the aggregator's idea of the current cells replaced by `cells`.
+def _answers_for_cells(
+    node: str, received: Sequence[Answer], local_cells: Inventory, former: Inventory
+) -> list[Answer]:
+    """Return the answers with the aggregator's idea of the current cells replaced by the local ones.
 
     A cell that the aggregator has not heard of gets an answer too. Otherwise another cell of the same model would
     answer in its place.
     """
+    cells = {report.cell.id: report.cell for backend in local_cells.backends for report in backend.cells}
     answers = []
     lost = []  # records of cells that the aggregator takes for current, and that are not here
     for answer in received:
@@ -117,7 +119,10 @@ def _answers_for_cells(node: str, received: Sequence[Answer], cells: Mapping[str
     new_cells = [cell for cell in cells.values() if cell.id not in known_ids]
     examples = {answer.latency_tier: answer for answer in current} or {"": Answer()}  # an answer of each profile
     profiles = sorted(examples)
-    predecessors = {profile: _predecessors(new_cells, lost, profile) for profile in profiles}
+    predecessors = {}
+    for profile in profiles:
+        of_profile = [answer for answer in lost if answer.latency_tier == profile]
+        predecessors[profile] = former_cells.predecessors(new_cells, of_profile, local_cells, former)
     for cell in new_cells:
         for profile in profiles:
             predecessor = predecessors[profile].get(cell.id)
@@ -135,21 +140,6 @@ def _answers_for_cells(node: str, received: Sequence[Answer], cells: Mapping[str
         gone.current = False
         answers.append(gone)
     return answers
-
-
-def _predecessors(new_cells: Sequence[Cell], lost: Sequence[Answer], profile: str) -> dict[str, Answer]:
-    """Return the lost answer of this profile that speaks for each new cell, by the cell's id.
-
-    A cell that was only upgraded finds its own answer first, so that two set-ups of one model do not swap theirs.
-    """
-    of_profile = [answer for answer in lost if answer.latency_tier == profile]
-    of_profile.sort(key=lambda answer: answer.sequence)
-    found: dict[str, Answer] = {}
-    for key_of in (lifecycle.setup_key, lifecycle.model_key):
-        keys = {cell.id: key_of(cell.facts) for cell in new_cells}
-        past = [(key_of(answer.facts), answer) for answer in of_profile if answer not in found.values()]
-        found |= lifecycle.find_predecessors(keys, measured=found, past=past).predecessors
-    return found
 
 
 def _after_change(before: Answer, cell: Cell) -> Answer:

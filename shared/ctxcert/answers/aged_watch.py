@@ -1,10 +1,12 @@
 """A watch with a maximum age. It says that an answer is outdated when its source has fallen silent."""
 
 import asyncio
+import functools
 from collections.abc import AsyncIterator, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from ctxcert.answers import freshness
+from ctxcert.system import wall_clock
 from ctxcert.v1.answer_pb2 import Answer
 from ctxcert.v1.certificate_service_pb2 import Update
 
@@ -20,10 +22,10 @@ async def held_to_age(
     """
     last = Update()
     arrival = asyncio.ensure_future(anext(updates, None))
-    wait_s = None
+    next_outdated = None
     try:
         while True:
-            await asyncio.wait([arrival], timeout=wait_s)
+            await wall_clock.wait_until(next_outdated, functools.partial(asyncio.wait, [arrival]))
             if arrival.done():
                 update = arrival.result()
                 if update is None:
@@ -39,14 +41,13 @@ async def held_to_age(
             now = datetime.now(UTC)
             held = [freshness.held_to_age(answer, max_age_s, now) for answer in answers]
             yield Update(node=node, answers=held, ended=last.ended, cursor=last.cursor, caught_up=True, keys=last.keys)
-            wait_s = _seconds_to_next_outdated(held, max_age_s)
+            next_outdated = _next_outdated(held, max_age_s)
     finally:
         arrival.cancel()
 
 
-def _seconds_to_next_outdated(answers: Sequence[Answer], max_age_s: float) -> float | None:
+def _next_outdated(answers: Sequence[Answer], max_age_s: float) -> datetime | None:
     dates = [answer.stated_at.ToDatetime(UTC) for answer in answers if answer.HasField("stated_at")]
     if not dates:
         return None
-    age_s = (datetime.now(UTC) - min(dates)).total_seconds()
-    return max(0, max_age_s - age_s) + _WAKE_MARGIN_S
+    return min(dates) + timedelta(seconds=max_age_s + _WAKE_MARGIN_S)

@@ -18,6 +18,7 @@ from ctxcert.v1.certificate_service_pb2 import Ended, PickRequest, Query, Update
 from ctxcert.v1.certificate_service_pb2_grpc import CertificateServiceStub
 from ctxcert.v1.sample_pb2 import ERROR_KIND_BUSY, ERROR_KIND_SETUP, ERROR_KIND_UNREACHABLE, Error
 from ctxcert_agent.uplink import answer_cache, answer_socket, cache_files
+from tests.support.clocks import DAY_S, Clocks
 from tests.support.signed_records import answer, public, record, statement
 
 GET = Query(model_digest="00")
@@ -268,3 +269,51 @@ async def test_a_watch_with_a_maximum_age_says_so_when_the_aggregator_falls_sile
     assert (await stream.read()).answers[0].certified_context == 8192
     cache.void_all("a reason", removed=True)
     assert (await usual.read()).answers[0].state == pb.STATE_REVOKED  # and it was sent no statements before
+
+
+@pytest.mark.parametrize(("max_age_s", "state"), [(3600, pb.STATE_OUTDATED), (0, pb.STATE_EXPIRED)])
+async def test_a_watch_notices_the_time_that_passed_while_the_host_slept(running, monkeypatch, max_age_s, state):
+    clocks = Clocks(monkeypatch)
+    monkeypatch.setattr("ctxcert.system.wall_clock._LOOK_EVERY_S", 0.02)
+    cache, stub = running
+    cache.receive(telling(stated(0)))
+    stream = stub.Watch(WatchRequest(max_age_s=max_age_s))
+    assert (await stream.read()).answers[0].state == pb.STATE_CERTIFIED
+    await stub.Get(GET)  # by now the watch has set its timer
+
+    clocks.wrong_by_s[""] = 7200 if max_age_s else 2 * DAY_S
+
+    async with asyncio.timeout(10):
+        assert (await stream.read()).answers[0].state == state
+
+
+def serving_at(**records):
+    return [BackendReport(name=name, cells=[CellReport(cell=each.cell)]) for name, each in records.items()]
+
+
+@pytest.mark.parametrize("first", ["left", "right"])
+async def test_two_backends_of_one_model_each_keep_their_own_past(start, first):
+    """They differ only in their versions, so no fact says which became which."""
+    cells = {"left": record(1, backend_version="1"), "right": record(2, tiers=1, backend_version="2")}
+    upgraded = {"left": record(backend_version="3"), "right": record(backend_version="4")}
+    cache, stub = await start()
+    cache.update_cells(serving_at(**cells))
+    cache.receive(telling(*map(answer, cells.values())))
+
+    cache.update_cells(serving_at(**cells | {first: record(backend_version="5")}))
+    cache.update_cells(serving_at(**upgraded))
+    cache, stub = await start()
+    cache.update_cells(serving_at(**upgraded))
+
+    got = [await stub.Get(Query(model="m", facts={"backend_version": version})) for version in "34"]
+    assert [(each.sequence, each.provisional_context) for each in got] == [(1, 8192), (2, 4096)]
+
+
+@pytest.mark.parametrize(("old_is_configured", "offered"), [(True, 0), (False, 8192)])
+async def test_a_figure_passes_to_another_address_only_if_the_server_has_moved(running, old_is_configured, offered):
+    cache, stub = running
+    old = [BackendReport(name="url")] if old_is_configured else []
+
+    cache.update_cells([*old, *serving_at(other=record(backend_version="3"))])
+
+    assert (await stub.Get(GET)).provisional_context == offered

@@ -12,7 +12,7 @@ from tests.support.signed_records import answer, record
 def served(received, *records):
     """Return the sequence, state, provisional figure and currency of each answer, given the records' cells."""
     backend = BackendReport(cells=[CellReport(cell=each.cell) for each in records])
-    answers = corrected_answers("a", received, Inventory(backends=[backend]))
+    answers = corrected_answers("a", received, Inventory(backends=[backend]), Inventory())
     return [(each.sequence, each.state, each.provisional_context, each.current) for each in answers]
 
 
@@ -75,10 +75,16 @@ def test_a_cell_that_the_aggregator_has_not_heard_of_is_not_ambiguous_beside_pro
     received = [answer(record(1)), answer(record(2, users=4)), answer(record(3, workload="agent"))]
     backend = BackendReport(cells=[CellReport(cell=record(model_name="new").cell)])
 
-    answers = corrected_answers("a", received, Inventory(backends=[backend]))
+    answers = corrected_answers("a", received, Inventory(backends=[backend]), Inventory())
 
     chosen = [choose(answers, Query(model="new", users=users)) for users in (0, 4)]
     assert [(each.state, each.latency_tier) for each in chosen] == [
         (STATE_NEVER_MEASURED, "agentic"),
         (STATE_NEVER_MEASURED, "agentic-4-users"),
     ]
+
+
+def test_two_servers_that_were_moved_and_upgraded_at_once_and_are_alike_inherit_nothing():
+    received = [answer(record(1, backend_version="1")), answer(record(2, tiers=1, backend_version="2"))]
+
+    assert served(received, record(backend_version="3"))[0] == (0, STATE_NEVER_MEASURED, 0, True)
