@@ -19,7 +19,7 @@ from ctxcert.v1.certificate_pb2 import Certificate
 from ctxcert.v1.certificate_service_pb2 import PickRequest, PickResponse, Query
 from ctxcert.v1.envelope_pb2 import SigningKey
 from ctxcert_aggregator.admin.file_names import STORE_FILE
-from ctxcert_aggregator.store import keys, published, upgrades
+from ctxcert_aggregator.store import keys, published, stays, upgrades
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.db.core import Store
 
@@ -39,6 +39,10 @@ class LocalStore:
         from ctxcert_aggregator.store import overview  # not for `pick`
 
         return self._run(overview.all_issued(self._store, datetime.now(UTC)))
+
+    def backends_by_cell(self, node: str, model: str) -> dict[str, set[str]]:
+        """Return the addresses at which each cell of a model has been. Release 0.2.0 noted none."""
+        return self._run(stays.backends_by_cell(self._store, node, model))
 
     def certificate(self, sequence: int) -> Certificate:
         """Return one record with its status."""

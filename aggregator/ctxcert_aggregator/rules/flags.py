@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from ctxcert.rpc.constants import CLOCK_TOLERANCE_S
+from ctxcert.rpc.constants import BEHIND_TOLERANCE_S, CLOCK_TOLERANCE_S
 from ctxcert.text.times import format_moment
 from ctxcert.v1.agent_service_pb2 import Inventory
 from ctxcert.v1.certificate_pb2 import Flag
@@ -52,9 +52,11 @@ def _of_agent(report: LastReport, now: datetime) -> _Findings:
     if now - report.seen > _SILENCE:
         yield "silent", f"The agent last reported at {format_moment(report.seen)}, so its cells go unchecked."
     ahead_s = report.inventory.sent_at.seconds - report.seen.timestamp()
-    if abs(ahead_s) > CLOCK_TOLERANCE_S:
-        direction = "ahead" if ahead_s > 0 else "behind"
-        yield "clock", f"The node's clock is {abs(ahead_s):.0f} s {direction}; turn on NTP."
+    if ahead_s > CLOCK_TOLERANCE_S:
+        yield "clock", f"The node's clock is {ahead_s:.0f} s ahead; turn on NTP."
+    elif -ahead_s > BEHIND_TOLERANCE_S:
+        effect = "Until then, its readers with a maximum age get no tokens"
+        yield "clock", f"The node's clock is {-ahead_s:.0f} s behind; turn on NTP. {effect}."
     yield from _of_inventory(report.inventory)
 
 

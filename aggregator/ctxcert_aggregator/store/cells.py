@@ -41,6 +41,11 @@ def unseen_ids(rows: Iterable[CellRow]) -> set[str]:
     return {row.cell_id for row in rows if row.outage_code == UNSEEN}
 
 
+def all_unseen(sql: Sql) -> set[tuple[str, str]]:
+    """Return the node and the id of each cell that its agent has not seen since it started."""
+    return {(row.node, row.cell_id) for row in sql("SELECT node, cell_id FROM cells WHERE outage_code = ?", UNSEEN)}
+
+
 def unread_servers(rows: Iterable[CellRow], inventory: Inventory) -> list[UnreadServer]:
     """Return the servers in a node's inventory that may be serving, and for which none of its cells stands."""
     models_by_address: dict[str, set[str]] = {}

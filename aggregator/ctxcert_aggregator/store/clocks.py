@@ -3,13 +3,14 @@
 Nobody can tell from one clock whether it is wrong now or was wrong before, so a node's clock is the second witness.
 """
 
+import statistics
 from datetime import datetime, timedelta
 
 from ctxcert.answers.freshness import AHEAD_TOLERANCE_S
 from ctxcert.v1.agent_service_pb2 import Inventory
 from ctxcert.v1.certificate_pb2 import STATUS_STALE
 from ctxcert_aggregator.rules.staleness import WRONG_CLOCK, Reason
-from ctxcert_aggregator.store import counters, jobs, nodes, records, runs, series
+from ctxcert_aggregator.store import counters, jobs, nodes, records, runs, series, tokens
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.db.core import WORK, Sql, moment, moment_or_none, ms, query, transaction
 
@@ -26,6 +27,7 @@ def settle(sql: Sql, now: datetime) -> datetime | None:
     """Announce expiries, undo what a clock that was ahead has done, and return when the next record expires."""
     _announce_expiries(sql, now)
     _end_what_is_dated_ahead(sql, now)
+    _correct_joining(sql, now)
     runs.shorten_leases(sql, now, ahead_of=now + _AHEAD)
     if jobs.bring_back(sql, now, ahead_of=now + _AHEAD):
         sql.announce(WORK)
@@ -63,6 +65,23 @@ def _end_what_is_dated_ahead(sql: Sql, now: datetime) -> None:
         for opened in sql("SELECT id FROM series WHERE node = ? AND opened_ms > ?", row.name, limit_ms):
             series.withdraw(sql, "id = ?", opened.id)
             jobs.take_off_series(sql, opened.id)
+
+
+def _correct_joining(sql: Sql, now: datetime) -> None:
+    """End the tokens, and date back the removals, that both this clock and the nodes' take to be from the future."""
+    limit_ms = ms(now + tokens.MOST_AHEAD)
+    ahead = "SELECT 1 FROM tokens WHERE created_ms > ? UNION SELECT 1 FROM nodes WHERE removed_ms > ?"
+    if not sql(ahead, limit_ms, limit_ms):
+        return
+    limit = max(now, _time_by_nodes(sql)) + tokens.MOST_AHEAD
+    tokens.end_those_made_after(sql, limit, Act(now))
+    nodes.bring_back_removals(sql, now, ahead_of=limit)
+
+
+def _time_by_nodes(sql: Sql) -> datetime:
+    """Return the median time in the nodes' last reports. Without any, it is long ago."""
+    rows = sql("SELECT inventory FROM nodes WHERE seen_ms > 0 ORDER BY seen_ms DESC LIMIT ?", _MOST_WITNESSES)
+    return moment(statistics.median_high([_sent_ms(row.inventory) for row in rows] or [0]))
 
 
 def _sent_ms(inventory: bytes | None) -> int:

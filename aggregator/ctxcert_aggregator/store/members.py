@@ -76,6 +76,8 @@ def _usable_token(sql: Sql, request: JoinRequest, now: datetime) -> TokenRow:
     if token.expires_ms <= ms(now):
         when = format_moment(moment(token.expires_ms))
         raise Refused(f"the token expired at {when}; make another with `ctxcert token create`")
+    if token.created_ms > ms(now + tokens.MOST_AHEAD):
+        raise Refused("the token is dated in the future; check the aggregator's clock, or make another token")
     is_for_agents = token.role == ROLE_AGENT
     if request.as_agent != is_for_agents:
         command = "agent join" if is_for_agents else "login"

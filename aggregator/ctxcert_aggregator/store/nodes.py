@@ -125,6 +125,11 @@ def take_over(sql: Sql, name: str) -> None:
     _update(sql, name, replica=sql.replica, connected=0)
 
 
+def bring_back_removals(sql: Sql, now: datetime, ahead_of: datetime) -> None:
+    """Date the removals now that are dated ahead. Only a later token lets a node join again, and none would be."""
+    sql("UPDATE nodes SET removed_ms = ? WHERE removed_ms > ?", ms(now), ms(ahead_of))
+
+
 def mark_changed(sql: Sql, name: str) -> int:
     """Give a node the next revision, announce it and return it.
 

@@ -15,7 +15,7 @@ from ctxcert.v1.record_pb2 import Record
 from ctxcert.v1.run_pb2 import Run
 from ctxcert_aggregator.judge.record.hardware_class import fits_is_limit
 from ctxcert_aggregator.policy.profiles import users_of
-from ctxcert_aggregator.store import coverage, records, stays
+from ctxcert_aggregator.store import cells, coverage, records, stays
 from ctxcert_aggregator.store.db.core import Sql, moment, ms, placeholders, query
 from ctxcert_aggregator.store.rows import RecordRow, select
 
@@ -68,6 +68,7 @@ class FleetSnapshot:
     users: dict[str, int] = field(default_factory=dict)  # by profile
     runs: dict[tuple[str, str, str], RunSummary] = field(default_factory=dict)  # by node, cell id and profile
     lineages: dict[str, dict[str, int]] = field(default_factory=dict)  # by node and cell id
+    unseen: set[tuple[str, str]] = field(default_factory=set)  # each node and cell not seen since its agent started
 
 
 class Downgrade(NamedTuple):
@@ -125,6 +126,7 @@ def snapshot(sql: Sql, now: datetime) -> FleetSnapshot:
         users={profile.name: users_of(profile) for profile in profiles},
         runs=_runs(sql),
         lineages=_lineages(sql, now),
+        unseen=cells.all_unseen(sql),
     )
 
 

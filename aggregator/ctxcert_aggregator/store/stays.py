@@ -13,7 +13,7 @@ from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.rules.lineage import Departure, OldCell, Placed, continued, traced
 from ctxcert_aggregator.rules.staleness import CELL_CHANGED, NOT_OFFERED, model_name
 from ctxcert_aggregator.store import audit, cells, nodes
-from ctxcert_aggregator.store.db.core import Sql, insert, moment, ms
+from ctxcert_aggregator.store.db.core import Sql, insert, moment, ms, query
 from ctxcert_aggregator.store.rows import OF_CELL, OF_MODEL
 
 _OF_LINEAGE = "node = ? AND lineage = ?"
@@ -86,6 +86,15 @@ def lineages(sql: Sql, node: str, cell_ids: set[str]) -> dict[str, int]:
     """Return the lineage of each of these cells. It is 0 for one that has none."""
     statement = f"SELECT coalesce({_main_lineage('?', '?')}, 0) AS lineage"
     return {cell_id: sql(statement, node, cell_id)[0].lineage for cell_id in cell_ids}
+
+
+@query
+def backends_by_cell(sql: Sql, node: str, model: str) -> dict[str, set[str]]:
+    """Return the backends on which each cell of a model has been, by its id, as far as they are known."""
+    found: dict[str, set[str]] = {}
+    for row in sql("SELECT cell_id, backend FROM stays WHERE node = ? AND model = ? AND backend <> ''", node, model):
+        found.setdefault(row.cell_id, set()).add(row.backend)
+    return found
 
 
 def follow(sql: Sql, node: str, inventory: Inventory, now: datetime) -> None:

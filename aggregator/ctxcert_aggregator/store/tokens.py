@@ -1,7 +1,7 @@
 """The `tokens` table. Only the digest of a token's secret is stored."""
 
 import hashlib
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from ctxcert.messages import label
 from ctxcert.text.times import format_moment, stamp
@@ -10,6 +10,8 @@ from ctxcert.v1.identity_service_pb2 import Role
 from ctxcert_aggregator.store.audit import Act, note
 from ctxcert_aggregator.store.db.core import Refused, Sql, insert, moment, ms, new_id, query, transaction
 from ctxcert_aggregator.store.rows import TokenRow, select, select_one
+
+MOST_AHEAD = timedelta(hours=1)  # replicas' clocks differ, and a token that is dated less far ahead does little harm
 
 
 def _digest(secret: str) -> str:
@@ -85,6 +87,12 @@ def spend(sql: Sql, token_id: str) -> bool:
 def delete_of_member(sql: Sql, name: str) -> None:
     """Delete the tokens that were made for this name or by it."""
     sql("DELETE FROM tokens WHERE name = ? OR created_by = ?", name, name)
+
+
+def end_those_made_after(sql: Sql, limit: datetime, act: Act) -> None:
+    """Delete the tokens that are dated after a moment. They would last for as much longer as the clock was ahead."""
+    for row in sql("DELETE FROM tokens WHERE created_ms > ? RETURNING id, name", ms(limit)):
+        note(sql, act, "token.revoke", row.name, f"token {row.id}: it was made while the aggregator's clock was ahead")
 
 
 def delete_all(sql: Sql) -> None:

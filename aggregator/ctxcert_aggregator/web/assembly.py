@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from ctxcert.answers.lifecycle import has_expired
+from ctxcert.answers.lifecycle import claim_of, has_expired
+from ctxcert.answers.unseen import NOT_SEEN
 from ctxcert.v1.admin_service_pb2 import Job, Node
 from ctxcert.v1.certificate_pb2 import STATUS_VALID, Flag
 from ctxcert_aggregator.report.view import standing_of
@@ -106,6 +107,8 @@ def _entry(reading: Reading, node: Node, profile: str, cell: _Cell, issued: Issu
     entry = replace(entry, standing=standing, sequence=issued.sequence, expires_at=issued.expires_at)
     if issued.status != STATUS_VALID:
         return replace(entry, status_reason=issued.status_reason, is_inherited=issued.cell_id != cell.id)
+    if claim_of(issued) and (node.name, cell.id) in reading.snapshot.unseen:  # as readers are told
+        return replace(entry, standing="stale", status_reason=NOT_SEEN, is_held_back=True)
     details = reading.details[issued.sequence]
     if details.downgrade:
         entry = replace(

@@ -43,6 +43,7 @@ class Entry:
     status_reason: str = ""
     sequence: int | None = None
     is_inherited: bool = False  # its record is that of an earlier cell
+    is_held_back: bool = False  # its record is valid, and is served as stale until the agent sees the cell
     expires_at: datetime | None = None
     certified_context: int = 0
     provisional_context: int = 0

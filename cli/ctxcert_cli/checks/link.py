@@ -9,7 +9,7 @@ from pathlib import Path
 import grpc
 from cryptography import x509
 
-from ctxcert.rpc.constants import CA_WARNING, CLOCK_TOLERANCE_S
+from ctxcert.rpc.constants import BEHIND_TOLERANCE_S, CA_WARNING, CLOCK_TOLERANCE_S
 from ctxcert.text.times import format_moment
 from ctxcert.trust.handshake import handshake_refusal
 from ctxcert.trust.identity import CALL_LIMIT_S, Identity
@@ -85,8 +85,11 @@ async def _explain_failure(identity: Identity, folder: Path, error: grpc.aio.Aio
 
 def _check_clock(aggregator_time: datetime, address: str) -> CheckResult:
     skew_s = (datetime.now(UTC) - aggregator_time).total_seconds()
-    if abs(skew_s) <= CLOCK_TOLERANCE_S:
+    if -BEHIND_TOLERANCE_S <= skew_s <= CLOCK_TOLERANCE_S:
         return ok("clock", "in step with the aggregator's")
     direction = "ahead of" if skew_s > 0 else "behind"
     text = f"{abs(skew_s):.0f} s {direction} the aggregator's at {address}"
-    return problem("clock", text, "Turn on NTP on both hosts, as with `timedatectl set-ntp true`.")
+    fix = "Turn on NTP on both hosts, as with `timedatectl set-ntp true`."
+    if abs(skew_s) <= CLOCK_TOLERANCE_S:
+        return warning("clock", f"{text}, so readers with a maximum age get no tokens", fix)
+    return problem("clock", text, fix)

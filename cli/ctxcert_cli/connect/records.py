@@ -91,12 +91,19 @@ class RecordFinder:
         *earlier, latest = self.issued()
         if name == "latest":
             return latest.sequence
-        for each in reversed(earlier):
-            if each.model == latest.model and each.profile_name == latest.profile_name:
-                return each.sequence
-        raise ConfigError(
-            f"{self._local.path} holds only one record of {latest.model} under the profile {latest.profile_name}"
-        )
+        alike = [each for each in earlier if each.model == latest.model and each.profile_name == latest.profile_name]
+        if not alike:
+            raise ConfigError(
+                f"{self._local.path} holds only one record of {latest.model} under the profile {latest.profile_name}"
+            )
+        return (self._of_same_backend(alike, latest) or alike)[-1].sequence
+
+    def _of_same_backend(self, earlier: "list[Issued]", latest: "Issued") -> "list[Issued]":
+        """Return the records that are not known to be of another host, or of a server at another address."""
+        backends = self._store.backends_by_cell(latest.node, latest.model)
+        own = backends.get(latest.cell_id, set())
+        of_node = [each for each in earlier if each.node == latest.node]
+        return [each for each in of_node if each.cell_id not in backends or backends[each.cell_id] & own]
 
     def _from_store(self, number: int) -> RecordView:
         return RecordView.of(self._store.certificate(number), datetime.now(UTC), UNWATCHED)

@@ -18,6 +18,7 @@ catalogue_option = click.option(
 RECORD_HELP = """\b
 A record is one of:
   latest, previous  the last record of `certify`; the same model's record before it
+                    (on the same server, if that has one)
   NUMBER            a record of `certify`, or a certificate in a fleet
                     (where both exist, local:NUMBER or fleet:NUMBER)
   FILE, -           the JSON from `certify --json` or `certs show --json`"""

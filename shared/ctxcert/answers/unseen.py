@@ -11,7 +11,7 @@ from ctxcert.v1.agent_service_pb2 import BackendReport
 from ctxcert.v1.answer_pb2 import Answer
 from ctxcert.v1.cell_pb2 import UnreadServer
 
-_NOT_SEEN = "the agent has not seen its backend since it started. That ends once the backend answers, unchanged"
+NOT_SEEN = "the agent has not seen its backend since it started. That ends once the backend answers, unchanged"
 
 
 def never_read(reports: Iterable[BackendReport], models_by_address: Mapping[str, set[str]]) -> list[UnreadServer]:
@@ -35,7 +35,7 @@ def as_far_as_seen(
         if not claim_of(answer):
             served.append(answer)
         elif answer.cell_id in unseen_cells:
-            served.append(states.stale(answer, _NOT_SEEN))
+            served.append(states.stale(answer, NOT_SEEN))
         else:
             served.append(_beside(answer, unread))
     return served

@@ -4,9 +4,12 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from ctxcert.errors import ExpectedError
+from ctxcert.v1.admin_service_pb2 import NODE_STATE_REMOVED
 from ctxcert.v1.answer_pb2 import STATE_EXPIRED, STATE_PROVISIONAL, STATE_STALE
 from ctxcert.v1.certificate_service_pb2 import Query
 from ctxcert.v1.certificate_service_pb2_grpc import CertificateServiceStub
+from ctxcert_cli.checks.link import check_link
 from tests.aggregator.scheduler.steps import recertify
 from tests.support.clocks import DAY_S, Clocks, hurry
 from tests.support.fleet_in_process import until
@@ -176,3 +179,69 @@ async def test_what_expired_on_one_replica_is_not_valid_on_another(measured, clo
         return (await get(fleet)).state == STATE_STALE
 
     await until(has_ended)
+
+
+@pytest.mark.parametrize("has_nodes", [False, True])
+async def test_a_token_that_was_made_while_the_clock_was_ahead_ends_when_it_is_set_back(aggregator, clocks, has_nodes):
+    with clocks.on("aggregator"):
+        fleet = await aggregator()
+    if has_nodes:
+        await fleet.agent()
+    sound = await fleet.token()
+    await set_clock(clocks, fleet, 10 * DAY_S)
+    await get(fleet)
+    token = await fleet.token()
+
+    await set_clock(clocks, fleet, 0)
+    await get(fleet)
+
+    with pytest.raises(ExpectedError, match="make another"):
+        await fleet.join("b", token)
+    assert (await fleet.join("b", sound)).name == "b"
+    await set_clock(clocks, fleet, 10 * DAY_S)  # its date has come
+    with pytest.raises(ExpectedError, match="make another"):
+        await fleet.join("c", token)
+
+
+async def test_a_clock_that_is_behind_accepts_no_later_token_and_ends_none(measured, clocks):
+    fleet, _ = measured
+    token = await fleet.token()
+
+    await set_clock(clocks, fleet, -DAY_S)
+    await get(fleet)
+    with pytest.raises(ExpectedError, match="clock"):
+        await fleet.join("b", token)
+    await set_clock(clocks, fleet, 0)
+
+    assert (await fleet.join("b", token)).name == "b"
+
+
+async def test_a_node_that_was_removed_while_the_clock_was_ahead_can_join_with_a_new_token(measured, clocks):
+    fleet, _ = measured
+    old = await fleet.token()
+    await set_clock(clocks, fleet, 10 * DAY_S)
+    await get(fleet)
+    await fleet.set_state("a", NODE_STATE_REMOVED)
+
+    await set_clock(clocks, fleet, 0)
+    await get(fleet)
+
+    with pytest.raises(ExpectedError, match="removed after this token was made"):
+        await fleet.join("a", old)
+    assert (await fleet.join("a")).name == "a"
+
+
+@pytest.mark.parametrize("new_database", ["sqlite"], indirect=True)
+async def test_a_clock_that_is_behind_enough_to_drop_every_statement_is_reported(measured, clocks):
+    fleet, agent = measured
+    agent.identity.save(fleet.folder)
+
+    for wrong_by_s, level in ((-30, "warning"), (30, "ok")):
+        clocks.wrong_by_s["agent"] = wrong_by_s
+        with clocks.on("agent"):
+            await agent.report()
+            checks = await check_link(agent.identity, fleet.folder)
+
+        flags = [flag.sentence for flag in (await fleet.node()).flags if flag.code == "clock"]
+        assert ["maximum age" in sentence for sentence in flags] == ([True] if wrong_by_s < 0 else [])
+        assert [each.level for each in checks if each.topic == "clock"] == [level]

@@ -4,6 +4,7 @@ from datetime import datetime
 
 import pytest
 
+from ctxcert_aggregator.store import cells
 from tests.support.changing_fleet import FIRST, Node
 from tests.support.dashboard import RUN_STARTED, Dashboard
 from tests.support.simulated_records import HOSTILE, record
@@ -104,3 +105,23 @@ def test_a_running_job_has_its_tier_and_start(troubled):
 
     assert (cell["job"]["tier_tokens"], cell["job"]["started_at"]) == (8192, RUN_STARTED.isoformat())
     assert "being measured (new) at 8k, started 2026-12-24 18:30 UTC." in troubled.get(f"/{link('running')}").text
+
+
+def test_a_cell_that_is_unseen_after_a_restart_is_shown_as_readers_get_it(tmp_path):
+    def fill(sql):
+        for name in ("rebooted", "back"):
+            node = Node(sql, name)
+            node.is_certified({FIRST: node.record()})
+            cells.mark_unseen(sql, name)
+        node.serves({FIRST: node.record()})
+
+    with Dashboard(tmp_path, fill) as dashboard:
+        shown = dashboard.cells()
+        pages = {name: dashboard.get(f"/{link(name)}").text for name in shown}
+        overview = dashboard.get("/").text
+
+    [rebooted], [back] = shown["rebooted"], shown["back"]
+    assert (rebooted["standing"], rebooted["certified_context"]) == ("stale", 0)
+    assert (back["standing"], back["certified_context"]) == ("certified", 16384)
+    words = "has not seen its backend since it started"
+    assert (words in overview, words in pages["rebooted"], words in pages["back"]) == (True, True, False)

@@ -1,5 +1,6 @@
 """`ctxcert compare`."""
 
+import asyncio
 import json
 import re
 from pathlib import Path
@@ -10,8 +11,10 @@ from click.testing import CliRunner
 from ctxcert.v1.cell_pb2 import RESULT_CLASS_RAW_BACKEND_CONTROL
 from ctxcert.v1.policy_pb2 import LEVEL_QUICK
 from ctxcert.v1.sample_pb2 import ERROR_KIND_BACKEND
+from ctxcert_aggregator.store.db.core import Store
 from ctxcert_cli.main import cli
 from tests.cli.records import saved
+from tests.support.changing_fleet import FIRST, SECOND, Node
 from tests.support.released_record import released_record
 from tests.support.simulated_records import hostile_record, record
 
@@ -183,3 +186,25 @@ def test_a_tolerance_must_be_a_percentage(tolerance):
 
     assert result.exit_code == 2
     assert "is not a percentage; write it as 10%" in result.output
+
+
+@pytest.mark.parametrize(
+    ("addresses", "previous"),
+    [([FIRST, SECOND, FIRST], 1), ([FIRST, SECOND, FIRST, SECOND], 2), ([FIRST, FIRST, SECOND], 2)],
+)
+def test_previous_is_of_the_same_server_if_that_has_an_earlier_record(run, tmp_path, addresses, previous):
+    def fill(sql):
+        node = Node(sql, "host")
+        for version, address in enumerate(addresses):
+            node.is_certified({address: node.record(backend_version=str(version))})
+
+    async def write():
+        async with Store(tmp_path / "own/ctxcert.db") as store:
+            await store.transact(fill)
+
+    (tmp_path / "own").mkdir()
+    asyncio.run(write())
+
+    text = run("compare", "previous", "latest", "--state-dir", str(tmp_path / "own"))[1]
+
+    assert text.startswith(f"A: record {previous},")
