@@ -44,14 +44,15 @@ class Clock:
         return now - timedelta(seconds=max(0, self._jump_s()))
 
     async def ask_the_nodes(self) -> None:
-        """Believe a jump if it is small, or if most nodes that have reported since are nearer to the new time."""
+        """Believe a jump if it is small, or if more nodes have since reported the new time than the old one."""
         await self.settle_if_due()  # which notes when it jumped
         offset_s = _offset_s()
         jump_s = offset_s - self._believed_offset_s
         if abs(jump_s) > AHEAD_TOLERANCE_S:
             leads_s = await clocks.leads_s(self._store, self._jumped_at, datetime.now(UTC))
             agreeing = [lead_s for lead_s in leads_s if abs(lead_s) < abs(jump_s) / 2]
-            if len(agreeing) <= len(leads_s) / 2:
+            disputing = [lead_s for lead_s in leads_s if abs(lead_s - jump_s) < abs(jump_s) / 2]
+            if len(agreeing) <= len(disputing):
                 return
             log.info("the nodes confirm the clock's jump", jump_s=round(jump_s))
         self._believed_offset_s = offset_s

@@ -1,13 +1,15 @@
 """The `cells` table: what each node has now."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from ctxcert.answers.unseen import never_read
+from ctxcert.answers.lifecycle import claim_of
+from ctxcert.answers.unseen import NOT_SEEN, never_read
 from ctxcert.v1.agent_service_pb2 import CellReport, Inventory
 from ctxcert.v1.cell_pb2 import UnreadServer
+from ctxcert.v1.certificate_pb2 import Certificate
 from ctxcert_aggregator.rules.staleness import UNREADABLE, UNSEEN, Reason, model_name
 from ctxcert_aggregator.store.db.core import Sql, insert
-from ctxcert_aggregator.store.rows import CellRow, select
+from ctxcert_aggregator.store.rows import CellRow, among, select
 
 
 def of_node(sql: Sql, node: str) -> list[CellRow]:
@@ -41,9 +43,19 @@ def unseen_ids(rows: Iterable[CellRow]) -> set[str]:
     return {row.cell_id for row in rows if row.outage_code == UNSEEN}
 
 
-def all_unseen(sql: Sql) -> set[tuple[str, str]]:
-    """Return the node and the id of each cell that its agent has not seen since it started."""
-    return {(row.node, row.cell_id) for row in sql("SELECT node, cell_id FROM cells WHERE outage_code = ?", UNSEEN)}
+def all_unseen(sql: Sql, names: Sequence[str] = ()) -> set[tuple[str, str]]:
+    """Return the node and the id of each cell that its agent has not seen since it started. No names means all."""
+    rows = sql(f"SELECT node, cell_id FROM cells WHERE outage_code = ? AND {among('node', names)}", UNSEEN, *names)
+    return {(row.node, row.cell_id) for row in rows}
+
+
+def with_unseen_flags(sql: Sql, certificates: list[Certificate], names: Sequence[str]) -> list[Certificate]:
+    """Flag each certificate that has a figure which readers do not get for now, and return them all."""
+    unseen = all_unseen(sql, names)
+    for certificate in certificates:
+        if claim_of(certificate) and (certificate.node, certificate.cell_id) in unseen:
+            certificate.flags.add(code=UNSEEN, sentence=f"Readers get no figure: {NOT_SEEN}.")
+    return certificates
 
 
 def unread_servers(rows: Iterable[CellRow], inventory: Inventory) -> list[UnreadServer]:

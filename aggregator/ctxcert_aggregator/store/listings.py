@@ -18,7 +18,7 @@ from ctxcert_aggregator.rules.flags import LastReport
 from ctxcert_aggregator.rules.queue import Queue
 from ctxcert_aggregator.rules.rotation import Rotation, ca_flags
 from ctxcert_aggregator.rules.selection import named_nodes, selects
-from ctxcert_aggregator.store import authorities, coverage, queue, records, spots, stays
+from ctxcert_aggregator.store import authorities, cells, coverage, queue, records, spots, stays
 from ctxcert_aggregator.store.db.core import Sql, moment, moment_or_none, ms, query
 from ctxcert_aggregator.store.rows import NodeRow, RecordRow, among, select, typed
 
@@ -119,7 +119,7 @@ def certificates(sql: Sql, request: ListCertificatesRequest, now: datetime) -> l
         found = _certificate(row, now)
         found.flags.extend(flags.get(row.sequence, []))
         listed.append(found)
-    return listed
+    return cells.with_unseen_flags(sql, listed, names)
 
 
 def _candidates(sql: Sql, where: str, *values: object) -> list[_Candidate]:

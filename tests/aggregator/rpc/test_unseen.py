@@ -40,6 +40,7 @@ async def test_after_a_reboot_the_claim_waits_for_the_backend_and_is_not_lost(se
 
     for got in (await reader.get(), (await caught_up(stream))[0].answers[0]):
         assert (got.state, got.provisional_context, got.status) == (pb.STATE_STALE, 0, STATUS_VALID)
+    assert [flag.code for each in await fleet.valid() for flag in each.flags] == ["unseen"]
     async with agent.identity.channel() as channel:  # the agent keeps the claim, for a time without an aggregator
         assert (await caught_up(Reader(channel).stub.Watch(WatchRequest())))[0].answers[0].provisional_context == 1024
 
@@ -48,6 +49,7 @@ async def test_after_a_reboot_the_claim_waits_for_the_backend_and_is_not_lost(se
 
     for got in (await reader.get(), (await caught_up(stream))[0].answers[0]):
         assert (got.state, got.sequence) == (pb.STATE_PROVISIONAL, 1)
+    assert [list(each.flags) for each in await fleet.valid()] == [[]]
     assert (fleet.rows("SELECT sum(withdrawn) FROM series"), list((await fleet.node()).jobs)) == ([(0,)], [])
 
 

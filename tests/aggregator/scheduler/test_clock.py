@@ -1,5 +1,6 @@
 """The aggregator's clock jumps, and the node's does not."""
 
+import asyncio
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -245,3 +246,22 @@ async def test_a_clock_that_is_behind_enough_to_drop_every_statement_is_reported
         flags = [flag.sentence for flag in (await fleet.node()).flags if flag.code == "clock"]
         assert ["maximum age" in sentence for sentence in flags] == ([True] if wrong_by_s < 0 else [])
         assert [each.level for each in checks if each.topic == "clock"] == [level]
+
+
+@pytest.mark.long
+async def test_a_node_whose_clock_was_always_wrong_does_not_hold_statements_back_after_a_sleep(
+    measured, clocks, monkeypatch
+):
+    fleet, agent = measured
+    wrong = await fleet.agent("b")
+    monkeypatch.setattr("ctxcert_aggregator.rpc.statements._ROUND_S", 1)  # so that both report within a round
+    await asyncio.sleep(0.1)
+    clocks.wrong_by_s[""] = 600
+    await set_clock(clocks, fleet, 600)
+
+    async def follows():
+        await agent.report()
+        await wrong.report(sent_at=datetime.now(UTC) - timedelta(hours=2))
+        return (await get(fleet)).stated_at.ToDatetime(UTC) > datetime.now(UTC) + timedelta(seconds=300)
+
+    await until(follows, limit_s=10)
