@@ -6,6 +6,7 @@ from tests.support.command import AGENT, DECLARED, DECLARED_TOML, WITH_QUALITY, 
 from tests.support.tool_backend import Tools, right_call
 
 
+@pytest.mark.long
 def test_a_tier_that_the_tools_fill_is_passed_over_and_the_report_shows_the_agent(
     certify, tool_backend, stand_in_agent, tmp_path
 ):

@@ -79,6 +79,7 @@ def test_rubbish_after_a_cache_hit_blames_the_cache(faulty, certify):
 
 
 @pytest.mark.parametrize("dialect", ["openai", pytest.param("ollama", marks=pytest.mark.long)])
+@pytest.mark.long
 def test_another_model_at_depth_fails_fallback_and_an_alias_does_not(scripted, certify, dialect):
     backend = scripted(
         dialect=dialect,

@@ -30,6 +30,7 @@ def test_another_programs_text_cannot_steer_the_terminal(scripted, certify):
     assert "?[2J[bold]x" in result.stderr
 
 
+@pytest.mark.long
 def test_new_budgets_are_judged_on_stored_samples(scripted, certify):
     backend = scripted(decode_ms=20)
     first = certify(backend.url).record
@@ -55,6 +56,7 @@ def test_a_cancelled_turn_is_measured_again_under_a_looser_budget(scripted, cert
 
 
 @pytest.mark.parametrize("change", ["build", "workload", "route"])
+@pytest.mark.long
 def test_samples_are_not_shared_across_cells_workloads_or_routes(scripted, certify, stand_in, change):
     backend = scripted()
     first = certify(backend.url).record

@@ -10,6 +10,7 @@ GATES = {"fit", "fallback", "clamp", "first_output", "decode", "turn", "quality"
 ON_A_GPU = [fact.replace("device_kind=cpu", "device_kind=gpu") for fact in DECLARED]
 
 
+@pytest.mark.long
 def test_a_sound_cell_passes_every_gate_and_is_certified(scripted, certify, stand_in):
     backend = scripted()
 

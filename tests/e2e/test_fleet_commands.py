@@ -92,6 +92,7 @@ def test_doctor_gives_a_fix_for_each_problem(fleet, scripted):
     assert "the nearest is backends" in problems["config"]["text"]
 
 
+@pytest.mark.long
 def test_both_services_tell_systemd_that_they_are_ready_and_alive(real_fleet, scripted):
     fleet = real_fleet
     fleet.start()

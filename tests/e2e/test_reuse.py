@@ -31,6 +31,7 @@ def test_a_hybrid_model_s_cache_passes_at_4k(certify_on, stand_in, cache):
     assert "does not grow with the context" in result.said("warm_state", 4096)
 
 
+@pytest.mark.long
 def test_a_tier_smaller_than_a_block_is_settled_by_the_next(certify_on):
     result = certify_on(Caching(blocks(784)), "--tiers", "512,1k")
 

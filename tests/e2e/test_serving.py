@@ -92,6 +92,7 @@ def test_from_measurement_to_the_readers(fleet, scripted, stand_in, request, sub
         readers_get(0, "revoked", socket=socket)
 
 
+@pytest.mark.long
 def test_an_agent_that_was_removed_while_it_was_off_stops_serving(fleet, scripted, python_reader):
     fleet.start()
     agent = fleet.agent("a", scripted().url, backend='raw = true\nfacts = { model_digest = "00" }').start()

@@ -181,6 +181,7 @@ def test_impossible_numbers_are_refused_before_anything_is_measured(certify, arg
     assert words in result.stderr
 
 
+@pytest.mark.long
 def test_a_dry_run_plans_each_number_and_takes_no_turn(shared, certify):
     backend = shared()
 

@@ -7,6 +7,7 @@ def stored_samples(record):
     return [source for source in record["borrowed"] if source["what"] == "stored_samples"]
 
 
+@pytest.mark.long
 def test_a_server_that_came_back_with_its_cache_off_fails(scripted, certify):
     backend = scripted(window=8192)
     first = certify(backend.url, "--tiers", "8k", "--require", "8k")
@@ -20,6 +21,7 @@ def test_a_server_that_came_back_with_its_cache_off_fails(scripted, certify):
     assert not set(first.record["provenance"]["sample_ids"]) & set(second.record["provenance"]["sample_ids"])
 
 
+@pytest.mark.long
 def test_a_stored_failure_ends_once_the_cache_is_back_on(scripted, certify):
     backend = scripted(cache="off")
     assert certify(backend.url).status == 1
@@ -32,6 +34,7 @@ def test_a_stored_failure_ends_once_the_cache_is_back_on(scripted, certify):
     assert (back_on.status, stored_samples(back_on.record)) == (0, [])
 
 
+@pytest.mark.long
 def test_the_record_says_that_it_used_stored_samples(scripted, certify):
     backend = scripted()
     assert not certify(backend.url).record["borrowed"]

@@ -7,6 +7,7 @@ from tests.support.miscounting import keep_last, resize_answers, rewriting
 LONG_CONVERSATION = {"tiers": [10240], "history_turns": 80}
 
 
+@pytest.mark.long
 def test_a_second_server_with_the_same_cell_and_another_tokenizer_passes(scripted, certify):
     first = certify(scripted(dialect="openai").url)
     second = certify(scripted(dialect="openai", letters_per_token=8).url, "--fresh")
@@ -15,6 +16,7 @@ def test_a_second_server_with_the_same_cell_and_another_tokenizer_passes(scripte
     assert (first.tier()["verdict"], second.tier()["verdict"]) == ("VERDICT_PASS", "VERDICT_PASS")
 
 
+@pytest.mark.long
 def test_a_server_that_gave_no_usage_passes_once_it_does(scripted, certify):
     backend = scripted(dialect="openai", usage="none")
     assert "counts no tokens" in certify(backend.url).said("clamp")

@@ -54,6 +54,7 @@ def ask(editor, method, **params):
     return next(reply for reply in map(json.loads, editor.stdout) if reply.get("id") == method)
 
 
+@pytest.mark.long
 def test_a_lease_in_a_private_home_is_read(fleet, scripted):
     modeld = scripted(dialect="modeld")
     home = fleet.folder / "home"

@@ -36,6 +36,7 @@ def test_a_small_window_fails_clamp_and_a_tighter_budget_lowers_the_tier(embedde
     assert (tight.record["provisional_context"], tight.tier(1536)["failed_gates"]) == (512, ["first_output"])
 
 
+@pytest.mark.long
 def test_prompt_caching_switched_off_fails_warm_state_and_leaves_cold_standing(embedded, shallow_model, certify):
     result = certify(embedded(512, "--no-cache-prompt", model=shallow_model), "--tiers", "512")
 

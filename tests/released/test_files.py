@@ -106,6 +106,7 @@ def test_certifys_store_exports_every_sample_and_they_lead_to_the_same_verdict(s
     assert shell.run("certs", "verify", export, "--keys", keys).status == 0
 
 
+@pytest.mark.long
 def test_certify_adds_to_its_store(shell, certify_state, scripted, tmp_path):
     route = ["--url", scripted().url, "--raw", "--level", "quick"]
     files = ["--policy", write_policy(tmp_path), "--state-dir", certify_state]

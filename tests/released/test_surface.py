@@ -46,6 +46,7 @@ def test_what_the_release_declared_is_unchanged(release, section):
 
 
 @pytest.mark.parametrize("section", ["json", "csv", "routes", "metrics"])
+@pytest.mark.long
 def test_what_the_release_printed_and_served_is_unchanged(release, section, served):
     problems = broken_promises(release, section, served[section])
 

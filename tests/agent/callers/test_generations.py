@@ -17,6 +17,7 @@ def test_an_unknown_version_is_tried_as_the_nearest_generation(version, backend,
     assert generation_of(version, backend) is generation
 
 
+@pytest.mark.long
 def test_an_unknown_version_is_named_in_the_record(scripted, certify, stand_in, tmp_path):
     program = tmp_path / "contenox"
     program.write_text(f'#!/bin/sh\n[ "$1" = version ] && echo contenox version v2.1.0 && exit\nexec {stand_in} "$@"\n')

@@ -16,6 +16,7 @@ def stored_bytes(tmp_path):
     return b"".join(path.read_bytes() for path in (tmp_path / "state").rglob("*") if path.is_file())
 
 
+@pytest.mark.long
 def test_own_chain_and_code_reach_the_backend_and_nothing_else(scripted, certify, stand_in, tmp_path):
     (tmp_path / "code").mkdir()
     (tmp_path / "code" / "secret.py").write_text(SECRET_CODE * 5)

@@ -118,6 +118,7 @@ async def test_traits_are_no_part_of_the_id(find):
 
 
 @pytest.mark.parametrize("name", RELEASED_BACKENDS)
+@pytest.mark.long
 async def test_traits_from_a_process_are_those_that_the_release_inferred(find, name):
     own_options = {"vllm": ["", "--tensor-parallel-size 2 --max-num-seqs 8", "--cpu-offload-gb 0"], "ollama": ["serve"]}
     cases = list(itertools.product(own_options.get(name, OPTIONS), [None, {}]))

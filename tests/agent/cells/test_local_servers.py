@@ -19,6 +19,7 @@ def model(tmp_path):
 
 
 @pytest.mark.parametrize("command", ["llama-server -m x", "llama serve -m x"])
+@pytest.mark.long
 async def test_a_container_is_described_by_its_own_files(host, cell_of, model, tmp_path, command):
     in_volume = gguf(tmp_path / "volume" / model.name, size=128)
     container = in_container({model.parent: in_volume.parent})
@@ -39,6 +40,7 @@ async def test_an_unknown_server_is_known_by_the_weights_that_it_holds(host, cel
 
 
 @pytest.mark.parametrize("program", ["gateway", "gateway with an embedder", "gateway with torch", "litellm"])
+@pytest.mark.long
 async def test_a_gateway_is_not_given_this_hosts_hardware(host, cell_of, model, tmp_path, program):
     embedder = gguf(tmp_path / "embedder.gguf", **{"general.architecture": "nomic-bert"})
     torch = tmp_path / "libtorch_cpu.so"
@@ -75,6 +77,7 @@ async def test_openvino_model_server_tells_its_version_and_its_files(host, cell_
 
 
 @pytest.mark.parametrize("dialect", ["lm-studio", "llama-swap"])
+@pytest.mark.long
 async def test_looking_loads_no_model_and_an_unloaded_one_keeps_its_cell(scripted, cell_of, dialect):
     server = scripted(dialect=dialect)
     unseen = await cell_of(server)

@@ -77,7 +77,7 @@ def test_a_file_that_was_just_written_is_not_taken_to_be_at_rest(tmp_path, monke
     ],
 )
 def test_the_codes_digest_follows_every_change(tmp_path, settled, monkeypatch, change, enough_chars):
-    monkeypatch.setattr(own_code, "_ENOUGH_CHARS", enough_chars)
+    monkeypatch.setattr(own_code.limits, "SOURCE_CHARS", enough_chars)
     for name in "bcde":
         (tmp_path / f"{name}.py").write_text(f"{name} = 1")
     first = own_code.code_digest(tmp_path)

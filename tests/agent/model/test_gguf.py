@@ -68,6 +68,7 @@ def test_a_file_cut_at_any_byte_is_refused(tmp_path):
             read_model(path)
 
 
+@pytest.mark.long
 def test_damage_anywhere_gives_a_model_or_a_clear_refusal(tmp_path):
     path = write_gguf(tmp_path / "m.gguf", LLAMA | {"tokens": ["a", "bc"], "general.alignment": 32})
     sound, dice = path.read_bytes(), random.Random(0)

@@ -39,6 +39,7 @@ def test_a_server_is_found_at_its_own_address_only(host, name, find):
     assert find(server, "127.0.0.2") is None
 
 
+@pytest.mark.long
 def test_a_forwarder_is_followed_to_the_one_server_that_it_leads_to(host, name, find):
     first, second = host.scripted(name), host.scripted(name)
 
@@ -46,6 +47,7 @@ def test_a_forwarder_is_followed_to_the_one_server_that_it_leads_to(host, name, 
     assert find(host.forward(host.forward(first.port).port)) == (first.pid, True)
 
 
+@pytest.mark.long
 def test_a_published_port_is_followed_into_its_container(host, name, find):
     host.scripted(name)
     host.scripted(name, prefix=in_container())

@@ -45,6 +45,7 @@ class Host:
 
 
 @pytest.mark.parametrize("dialect", IDLE_S)
+@pytest.mark.long
 async def test_a_check_waits_until_the_last_request_is_long_past(scripted, dialect):
     host = Host(scripted(dialect=dialect))
     idle_s = IDLE_S[dialect]
@@ -59,6 +60,7 @@ async def test_a_check_waits_until_the_last_request_is_long_past(scripted, diale
 
 
 @pytest.mark.parametrize("dialect", IDLE_S)
+@pytest.mark.long
 async def test_a_checks_own_turns_are_no_use_of_the_backend(scripted, dialect):
     host = Host(scripted(dialect=dialect))
     await host.why_skipped()
@@ -70,6 +72,7 @@ async def test_a_checks_own_turns_are_no_use_of_the_backend(scripted, dialect):
     assert await host.why_skipped(after_s=1) == ""
 
 
+@pytest.mark.long
 async def test_a_request_in_progress_starts_the_wait_again(scripted):
     host = Host(scripted())
     await host.why_skipped()

@@ -61,6 +61,7 @@ async def running(start):
     return cache, stub
 
 
+@pytest.mark.long
 async def test_after_a_restart_it_vouches_only_once_it_has_seen_the_backend(running, start, folder, reader):
     cache, stub = await start()
     with pytest.raises(grpc.aio.AioRpcError, match="Deadline"):

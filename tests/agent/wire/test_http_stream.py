@@ -115,6 +115,7 @@ json_values = st.recursive(
 
 
 @given(st.lists(json_values, max_size=4), st.sampled_from([CompletionStream, OllamaStream]))
+@pytest.mark.long
 def test_events_of_any_shape_give_a_reply_or_a_failure(events, stream_type):
     reply = read(*[(1, json.dumps(event).encode() + b"\n") for event in events], stream_type=stream_type)
 

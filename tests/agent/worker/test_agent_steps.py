@@ -27,6 +27,7 @@ def of_kind(outcome, kind):
 
 
 @pytest.mark.parametrize(("dialect", "template"), [("llama-server", "lists"), ("vllm", "first"), ("openai", "quotes")])
+@pytest.mark.long
 async def test_each_kind_of_turn_fills_the_tier_whatever_the_template(play, tool_backend, dialect, template):
     backend = tool_backend(Tools(template=template), dialect=dialect)
 
@@ -56,6 +57,7 @@ async def test_a_conversation_is_a_request_tool_steps_and_the_next_request(play,
     assert turns[-1].routing_tokens - turns[-1].routing_reused_tokens > 3 * 256
 
 
+@pytest.mark.long
 async def test_the_curve_fills_the_tier_and_the_request_after_a_pause_is_routed(play, tool_backend):
     steps = [step("after_pause", pause_s=0.1), step("new_text", new_tokens=[0, 256, 1024, 8192])]
 
@@ -70,6 +72,7 @@ async def test_the_curve_fills_the_tier_and_the_request_after_a_pause_is_routed(
         assert TIER - tolerance_tokens(TIER) <= turn.prompt_tokens + 16 <= TIER
 
 
+@pytest.mark.long
 async def test_the_session_grows_the_same_whether_or_not_the_model_behaves(play, tool_backend):
     unruly = Tools(instead=lambda turn: [call("write_file", path="x"), call("nonesuch", path="y")])
 
@@ -124,6 +127,7 @@ async def test_a_turn_that_is_cancelled_in_its_routing_call_says_so_and_the_next
         (Tools(calls=lambda tool, path, turn: [call(tool, path="src/other.py")]), {}, "WRONG_ARGUMENTS"),
     ],
 )
+@pytest.mark.long
 async def test_a_trial_says_how_it_ended(play, tool_backend, tools, script, expected):
     outcome = await play(tool_backend(tools, **script), step("tool_call", 2))
 

@@ -30,6 +30,7 @@ def assert_sound(outcome):
 
 
 @pytest.mark.parametrize("dialect", ["llama-server", "ollama", *map(long, ["vllm", "openai", "modeld"])])
+@pytest.mark.long
 async def test_a_suffix_that_cannot_be_as_small_as_asked_is_planned_for(scripted, work, dialect):
     outcome = await work(scripted(dialect=dialect, window=TIER), conversation(suffix_tokens=32), dialect=dialect)
 
@@ -38,6 +39,7 @@ async def test_a_suffix_that_cannot_be_as_small_as_asked_is_planned_for(scripted
 
 
 @pytest.mark.parametrize("error_tokens", [-4, 0, 4])
+@pytest.mark.long
 async def test_small_errors_neither_add_up_nor_fall_on_the_last_turn(work, error_tokens):
     with rewriting(resize_answers(error_tokens), window=TIER, decode_ms=0) as backend:
         outcome = await work(backend, conversation())
@@ -47,6 +49,7 @@ async def test_small_errors_neither_add_up_nor_fall_on_the_last_turn(work, error
 
 
 @pytest.mark.parametrize("script", [{"stop_after": 2}, {"thinks_for": 8}, {"thinks_for": 99}])
+@pytest.mark.long
 async def test_short_answers_and_reasoning_still_fill_the_tier(work, script):
     with rewriting(unchanged, window=TIER, decode_ms=0, **script) as backend:
         assert_sound(await work(backend, conversation()))
@@ -61,6 +64,7 @@ async def test_short_answers_and_reasoning_still_fill_the_tier(work, script):
         (unchanged, {"cuts_to": TIER - 500}),
     ],
 )
+@pytest.mark.long
 async def test_input_that_goes_a_little_at_a_time_still_shows_as_dropped(work, rewrite, script):
     with rewriting(rewrite, window=TIER, decode_ms=0, **script) as backend:
         last = (await work(backend, conversation())).samples[-1]

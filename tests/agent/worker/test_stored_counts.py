@@ -61,6 +61,7 @@ async def test_a_change_before_a_warm_run_leaves_no_wrong_sample(measured_once, 
     assert_sized_right(outcome)
 
 
+@pytest.mark.long
 async def test_a_run_through_contenox_is_taken_again_too(scripted, work, stand_in):
     backend = scripted(dialect="openai", window=TIER)
     [cold] = (await work(backend, run_of(step("cold")), dialect="openai", contenox=stand_in)).samples

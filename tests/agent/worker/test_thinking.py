@@ -77,6 +77,7 @@ async def test_a_server_that_stops_refusing_gets_the_switch_again(work, thinker)
 
 
 @pytest.mark.parametrize("thinking", [False, True])
+@pytest.mark.long
 async def test_the_chain_carries_the_switch_to_the_backend(work, thinker, stand_in, thinking):
     facts = known(FACT_SOURCE_BACKEND, contenox_version="v1.0.0")
 
@@ -86,6 +87,7 @@ async def test_the_chain_carries_the_switch_to_the_backend(work, thinker, stand_
 
 
 @pytest.mark.parametrize("thinking", [False, True])
+@pytest.mark.long
 async def test_a_raw_turn_tells_modeld_which_way_to_render_its_template(work, scripted, thinking):
     backend = scripted(dialect="modeld")
 

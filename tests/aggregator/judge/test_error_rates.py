@@ -66,6 +66,7 @@ def test_a_kind_that_is_under_its_limit_by_chance_gets_more_probes_at_level_quic
     assert share(1, Model(right=right), agentic(1), level=LEVEL_QUICK) == 1
 
 
+@pytest.mark.long
 def test_a_model_that_falls_to_two_in_three_at_depth_hardly_ever_passes():
     model = Model(right=lambda tier, probe: 0.65 if tier else 0.95)
 

@@ -44,6 +44,7 @@ def assert_no_better(before, after):
 
 @settings(max_examples=25)
 @given(evidence_with_misses, st.randoms(use_true_random=False), st.floats(1, 50))
+@pytest.mark.long
 def test_slower_samples_never_turn_a_failure_into_a_pass(evidence, rng, factor):
     samples = copy.deepcopy(evidence.samples)
     for sample in rng.sample(samples, rng.randint(1, min(4, len(samples)))):
@@ -56,6 +57,7 @@ def test_slower_samples_never_turn_a_failure_into_a_pass(evidence, rng, factor):
 
 @settings(max_examples=25)
 @given(evidence_with_misses, st.lists(st.floats(0.01, 1), min_size=5, max_size=5))
+@pytest.mark.long
 def test_tighter_budgets_never_turn_a_failure_into_a_pass(evidence, factors):
     profile = copy.deepcopy(evidence.profile)
     profile.decode_ms_per_token *= factors.pop()
@@ -99,6 +101,7 @@ def claimed_turns(record):
 
 
 @pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 300), marks=pytest.mark.long)])
+@pytest.mark.long
 def test_no_record_claims_a_tier_whose_printed_p95_is_over_budget(seeds):
     claims_beside_a_miss = 0
     for seed in seeds:

@@ -177,6 +177,7 @@ async def test_every_replica_takes_each_step(aggregator):
 
 
 @on_sqlite
+@pytest.mark.long
 async def test_a_reader_renews_at_half_life_and_follows_a_rotation(aggregator, reader):
     fleet = await aggregator()
     await fleet.agent("a")

@@ -21,6 +21,7 @@ def window(start_h, end_h, **more):
     return {"start": start, "end": end, "timezone": "UTC"} | more
 
 
+@pytest.mark.long
 async def test_every_model_gets_a_quick_pass_before_any_gets_a_full_one(aggregator):
     fleet = await aggregator(level="full")
 

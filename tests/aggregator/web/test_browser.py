@@ -41,6 +41,7 @@ def show(page, path, html):
     page.goto(path.as_uri())
 
 
+@pytest.mark.long
 def test_the_report_works_offline_and_its_curve_crosses_the_budget_where_the_verdict_says(page, tmp_path):
     page.context.set_offline(True)
     show(page, tmp_path / "r.html", formats.as_html(finding()))
@@ -87,6 +88,7 @@ def test_chart_text_is_readable_and_no_verdict_needs_scrolling_at_any_width(page
             assert page.evaluate(HIDDEN_BY_SCROLLING) == [], width
 
 
+@pytest.mark.long
 def test_every_record_of_a_full_comparison_has_curves_of_its_own_colour(page, tmp_path):
     baseline, second, *more = [finding(record(slowness=(1, 2.2)[index % 2])) for index in range(len(NAMES))]
     show(page, tmp_path / "r.html", formats.comparison_as_html(Comparison(baseline, second, more, tolerance=0.1)))
@@ -99,6 +101,7 @@ def test_every_record_of_a_full_comparison_has_curves_of_its_own_colour(page, tm
     assert page.evaluate("document.documentElement.scrollWidth") == 375
 
 
+@pytest.mark.long
 def test_a_page_that_outlives_its_record_stops_calling_it_certified(page, tmp_path, troubled):
     page.clock.install(time=datetime.now(UTC) + timedelta(days=31))
     both = formats.comparison_as_html(Comparison(finding(record(age_days=5)), finding()))

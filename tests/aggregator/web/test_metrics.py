@@ -5,6 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ctxcert.v1.certificate_pb2 import STATUS_REVOKED, STATUS_STALE
@@ -107,6 +108,7 @@ def test_every_metric_label_and_flag_that_the_rules_name_exists(troubled):
         assert all(f'"{code}"' in flags_source for code in re.findall(r'flag="(\w+)"', rule))
 
 
+@pytest.mark.long
 def test_promtool_accepts_the_metrics_and_the_rules_fire_when_they_should(troubled):
     for arguments, text in (
         (["check", "metrics"], troubled.get("/metrics").text),

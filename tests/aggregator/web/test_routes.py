@@ -14,6 +14,7 @@ from tests.support.dashboard import add_node, add_record
 from tests.support.simulated_records import HOSTILE, record
 
 
+@pytest.mark.long
 def test_every_cell_and_record_has_a_page_and_exports(troubled):
     cells = [cell for own in troubled.cells().values() for cell in own]
     queries = [urlencode({"node": c["node"], "id": c["cell_id"], "profile": c["latency_tier"]}) for c in cells]

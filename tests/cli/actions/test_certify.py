@@ -13,6 +13,7 @@ from ctxcert_cli.actions.certify import exit_status
 from tests.support.simulated_records import HOSTILE
 
 
+@pytest.mark.long
 def test_certify_checks_the_reports_path_first_and_a_failed_write_costs_no_result(scripted, certify, tmp_path):
     (tmp_path / "gone").mkdir()
     backend = scripted(
@@ -29,6 +30,7 @@ def test_certify_checks_the_reports_path_first_and_a_failed_write_costs_no_resul
     assert not re.search(r"[\x1b\x9b\x07\u202e]|^Certified: 999k", late.stderr, re.M)
 
 
+@pytest.mark.long
 def test_on_one_machine_a_fault_under_one_profile_ends_the_records_of_the_others(certify, scripted, tmp_path):
     backend = scripted()
     assert certify(backend.url, "--profile", "test").status == 0

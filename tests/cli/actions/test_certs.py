@@ -29,6 +29,7 @@ def test_certs_show_calls_only_a_valid_record_certified(run, monkeypatch, status
     assert ("Certified" in text, f"no longer holds. Certificate 1 is {ended}" in text) == (not ended, bool(ended))
 
 
+@pytest.mark.long
 def test_on_one_machine_from_certify_to_pick_export_and_verify(certify, scripted, tmp_path):
     """The first backend dies in mid-ladder, so its record rests on runs that failed."""
     dying = scripted(models=("first",), on_turn=lambda turn: turn.number == 4 and dying.die())

@@ -106,6 +106,7 @@ def test_several_devices_stand_side_by_side_with_the_figures_that_each_has_alone
     assert [line[:9] for line in lines if "shared with the system" in line] == ["Device 2:"]
 
 
+@pytest.mark.long
 def test_every_listed_device_can_be_named_and_has_the_listed_figures(tmp_path):
     own = tmp_path / "devices.toml"
     own.write_text('[[devices]]\nname = "Lab card"\nmemory_gb = [1.5, 3]\nmemory_bandwidth_gb_s = 70\n')

@@ -40,6 +40,7 @@ def test_nothing_is_made_or_lost_by_a_wrong_request(run):
     assert [path.name for path in Path().iterdir()] == ["r.json"]
 
 
+@pytest.mark.long
 async def test_a_fleets_certificate_is_on_its_dashboard_and_is_reported_with_its_status(aggregator):
     [port] = free_ports(1)
     fleet = await aggregator(dashboard={"port": port})
