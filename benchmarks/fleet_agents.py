@@ -12,6 +12,7 @@ from pathlib import Path
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
+from ctxcert.system.connections import allow_many_connections
 from ctxcert.system.service import configure_logs
 from ctxcert.v1.agent_service_pb2 import AgentMessage, BackendReport, CellReport, Inventory
 from ctxcert.v1.cell_pb2 import Cell
@@ -22,7 +23,6 @@ from ctxcert_agent.runs.spool import Spool
 from ctxcert_agent.uplink.answer_cache import AnswerCache
 from ctxcert_agent.uplink.credentials import Credentials
 from ctxcert_agent.uplink.link import Link
-from ctxcert_aggregator.rpc.listening import allow_many_connections
 from tests.support import simulator
 
 CELL_FILE = "cell.pb"
