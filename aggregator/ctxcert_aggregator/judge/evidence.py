@@ -86,7 +86,10 @@ class Evidence:
         samples = self._by_tier[tier]
         if not kinds:
             return list(samples)
-        return [sample for sample in samples if sample.kind in kinds]
+        key = ("samples", tier, kinds)
+        if key not in self.worked_out:
+            self.worked_out[key] = [sample for sample in samples if sample.kind in kinds]
+        return list(self.worked_out[key])
 
     @property
     def short_context(self) -> list[Sample]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from ctxcert import limits
@@ -18,6 +19,12 @@ from ctxcert_aggregator.judge.turn_kinds import PRIME
 
 _MOST_SAMPLES = 10_000
 _UPGRADE_AGGREGATOR = "upgrade the aggregator before its agents"
+_MAY_BE_NONSENSE = {
+    FieldDescriptor.CPPTYPE_FLOAT,
+    FieldDescriptor.CPPTYPE_DOUBLE,
+    FieldDescriptor.CPPTYPE_ENUM,
+    FieldDescriptor.CPPTYPE_MESSAGE,
+}
 
 
 @dataclass(frozen=True)
@@ -82,7 +89,9 @@ def _problem_with_cell(cell: Cell) -> str | None:
 def nonsense_in(message: Message) -> Nonsense | None:
     """Return the first value in a message that makes no sense. NaN is over no budget, so it would pass them all."""
     for field, held in message.ListFields():
-        for value in _values(held, field.is_repeated):
+        if field.cpp_type not in _MAY_BE_NONSENSE:
+            continue
+        for value in _values(held) if field.is_repeated else [held]:
             if isinstance(value, float) and not 0 <= value < math.inf:
                 return Nonsense(f"a negative or non-finite {field.name}")
             if field.enum_type and value not in field.enum_type.values_by_number:
@@ -92,7 +101,7 @@ def nonsense_in(message: Message) -> Nonsense | None:
     return None
 
 
-def _values(held: Any, is_repeated: bool) -> Iterable[Any]:
-    if isinstance(held, Mapping):
-        return held.values()
-    return list(held) if is_repeated else [held]
+def _values(repeated: Any) -> Iterable[Any]:
+    if isinstance(repeated, Mapping):
+        return repeated.values()
+    return list(repeated)

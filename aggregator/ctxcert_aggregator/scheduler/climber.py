@@ -106,9 +106,8 @@ class Climber:
         if isinstance(recheck, stored.Disagreement):
             await self._leave_stored_samples(job, evidence, recheck, start)
             return
-        ladder = await asyncio.to_thread(climb_ladder, evidence)
+        ladder, known = await asyncio.to_thread(_ladder_and_known, evidence)
         planned = recheck or next_run(evidence, ladder)
-        known = await asyncio.to_thread(outcomes.with_round, ladder, evidence)
         now = _now()
         if fault := outcomes.lowest_fault(known):
             tier, why = fault
@@ -276,6 +275,12 @@ class Climber:
             self._sessions[node].stop(current.run.id)
         left_s = self._remaining_s(current.job_id, evidence, ladder)
         self._watchers.tell(current.job_id, Progress(sample=sample, remaining_s=left_s))
+
+
+def _ladder_and_known(evidence: Evidence) -> tuple[Ladder, Ladder]:
+    """Return the ladder as far as it has climbed, and the same with the tier of a round that disagreed."""
+    ladder = climb_ladder(evidence)
+    return ladder, outcomes.with_round(ladder, evidence)
 
 
 def _now() -> datetime:

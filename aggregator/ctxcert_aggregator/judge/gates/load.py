@@ -39,13 +39,15 @@ def stretches_ms(tier: Tier) -> list[float]:
     last_end_ms = math.inf
     last_wave = None
     for sample in tier.evidence.samples:
-        started_ms = sample.started_at.ToMilliseconds()
+        started = sample.started_at
+        started_ms = started.seconds * 1000 + started.nanos // 10**6  # `ToMilliseconds` is much slower
         if started_ms - last_end_ms > _COOLING_PAUSE_MS and stretches[-1]:
             stretches.append(0.0)
         end_ms = started_ms + sample.turn_ms
-        is_same_wave = sample.company.wave and wave_id(sample) == last_wave
+        wave = wave_id(sample) if sample.HasField("company") and sample.company.wave else None
+        is_same_wave = wave is not None and wave == last_wave
         last_end_ms = max(last_end_ms, end_ms) if is_same_wave else end_ms
-        last_wave = wave_id(sample)
+        last_wave = wave
         if _is_at(tier, sample):
             stretches[-1] += max(0, sample.turn_ms - sample.load_ms) * share_of_wave(sample)
     return stretches

@@ -8,6 +8,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from ctxcert.v1.record_pb2 import Score
 from ctxcert_aggregator.judge.evidence import FAIL, PASS
@@ -37,7 +38,7 @@ class _Pooled:
     others: Score
     limit: float
 
-    @property
+    @cached_property
     def score(self) -> Score:
         return pool.added([self.own, self.others])
 
@@ -114,8 +115,7 @@ def _own_probes(tier: Tier) -> Probes:
 
 def _without_broken(others: Sequence[pool.Series], tokens: int, kinds: ProbeKinds) -> list[pool.Series]:
     """Return the series that have probed this tier, except those that scored far under the rest."""
-    scores = [(series, pool.total([series], tokens, kinds)) for series in others]
-    rates = [(series, noise.rate(score)) for series, score in scores if score.count]
+    rates = [(series, rate) for series in others if (rate := series.rate(tokens, kinds)) is not None]
     if not rates:
         return []
     usual = statistics.median_high(rate for _, rate in rates)
@@ -123,7 +123,14 @@ def _without_broken(others: Sequence[pool.Series], tokens: int, kinds: ProbeKind
 
 
 def _scores(tier: Tier, others: Sequence[pool.Series]) -> list[_Pooled]:
-    """Return the score of all probes together, and then that of each kind if there are several."""
+    """Return the score of all probes together, and then that of each kind if there are several.
+
+    A tier is always held against the same `others`, so its scores are worked out once.
+    """
+    return tier.remembered("pooled scores", lambda: _work_out_scores(tier, others))
+
+
+def _work_out_scores(tier: Tier, others: Sequence[pool.Series]) -> list[_Pooled]:
     kinds = tier.baseline.kinds
     scores = [_score(tier, others, "probes", kinds, floor=tier.profile.quality.floor)]
     if len(kinds) > 1:

@@ -16,7 +16,13 @@ SHORT_CONTEXT = 0  # in place of a tier
 
 class Series(NamedTuple):
     source: Borrowed
-    scores: dict[tuple[int, ProbeKind.ValueType], Score]  # by tier and kind
+    # The hits and the count, by tier and kind. They are plain numbers, since every judging adds up the whole pool.
+    scores: dict[tuple[int, ProbeKind.ValueType], tuple[int, int]]
+
+    def rate(self, tokens: int, kinds: ProbeKinds) -> float | None:
+        """Return the share of right answers at a tier, or None if the series has no such probes."""
+        hits, count = _hits_and_count([self], tokens, kinds)
+        return hits / count if count else None
 
 
 def own_scores(evidence: Evidence) -> list[TierScore]:
@@ -39,7 +45,11 @@ def series_in(evidence: Evidence) -> list[Series]:
     """Return the pool, with the probes of the confirmation that a round is held against, each series once."""
     pool = []
     for probes in evidence.pool:
-        pool.append(Series(probes.source, {(each.tier_tokens, each.kind): each.score for each in probes.scores}))
+        scores = {}
+        for each in probes.scores:
+            score = each.score
+            scores[each.tier_tokens, each.kind] = (score.hits, score.count)
+        pool.append(Series(probes.source, scores))
     if evidence.basis is None:
         return pool
     confirmed = _series_of(evidence.basis.record)
@@ -56,13 +66,26 @@ def _series_of(record: Record) -> Series:
     for tokens, quality in qualities.items():
         for kind in PROBE_KINDS:
             if score := quality.by_kind.get(label(ProbeKind, kind)):
-                series.scores[tokens, kind] = score
+                series.scores[tokens, kind] = (score.hits, score.count)
     return series
 
 
 def total(pool: Sequence[Series], tokens: int, kinds: ProbeKinds) -> Score:
     """Return the score of these kinds of probe at a tier, over some series."""
-    return added(series.scores[tokens, kind] for series in pool for kind in kinds if (tokens, kind) in series.scores)
+    hits, count = _hits_and_count(pool, tokens, kinds)
+    return Score(hits=hits, count=count)
+
+
+def _hits_and_count(pool: Sequence[Series], tokens: int, kinds: ProbeKinds) -> tuple[int, int]:
+    all_hits = 0
+    all_count = 0
+    for kind in kinds:
+        key = (tokens, kind)
+        for series in pool:
+            hits, count = series.scores.get(key, (0, 0))
+            all_hits += hits
+            all_count += count
+    return all_hits, all_count
 
 
 def added(scores: Iterable[Score]) -> Score:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from ctxcert.messages import measured
 from ctxcert.v1.record_pb2 import Score
 from ctxcert.v1.sample_pb2 import PROBE_KIND_LOOKUP, PROBE_KIND_TWO_STEP, ProbeKind, Sample
 from ctxcert_aggregator.judge.evidence import Evidence
@@ -78,8 +77,9 @@ def score_probes(samples: Sequence[Sample]) -> Probes:
             continue
         probe = sample.probe
         if probe.kind in PROBE_KINDS:
-            hit = measured(probe, "answered") == probe.expected and not sample.ended_while_thinking
-            scored.append(ScoredProbe(probe.kind, probe.depth, hit, unfinished=sample.ended_while_thinking))
+            unfinished = sample.ended_while_thinking
+            hit = probe.answered == probe.expected and probe.HasField("answered") and not unfinished
+            scored.append(ScoredProbe(probe.kind, probe.depth, hit, unfinished))
     return Probes(scored)
 
 
