@@ -8,6 +8,7 @@ import grpc
 import structlog
 
 from ctxcert.abilities import abilities_of
+from ctxcert.system.service import run_together
 from ctxcert.text.times import stamp
 from ctxcert.v1.agent_service_pb2 import Ack, AgentMessage, AggregatorMessage, Hello, Inventory, Welcome
 from ctxcert.v1.agent_service_pb2_grpc import AgentServiceServicer
@@ -15,7 +16,7 @@ from ctxcert.v1.run_pb2 import RunEnd
 from ctxcert.v1.sample_pb2 import ERROR_KIND_CELL_CHANGED, Error, Sample
 from ctxcert_aggregator.judge.intake import nonsense_in, problem_with_inventory
 from ctxcert_aggregator.rpc.access import Context, Peer, check_expiry, peer, refuse
-from ctxcert_aggregator.rpc.sample_batches import SampleBatches
+from ctxcert_aggregator.rpc.sample_batches import Outcome, SampleBatches
 from ctxcert_aggregator.scheduler.loop import Scheduler
 from ctxcert_aggregator.scheduler.sessions import Session, Sessions
 from ctxcert_aggregator.scheduler.spot_checker import is_spot_check
@@ -25,6 +26,10 @@ from ctxcert_aggregator.store.db.core import Refused, Store
 log = structlog.get_logger()
 
 _LONGEST_INTERVAL_S = 86_400
+_MOST_UNACKNOWLEDGED = 8  # samples of one stream, which are held in memory
+
+# A stream's samples that are being stored, in order. None says that no more will come.
+_Unacknowledged = asyncio.Queue[tuple[Sample, Outcome] | None]
 
 
 class Agents(AgentServiceServicer):
@@ -99,17 +104,69 @@ class Agents(AgentServiceServicer):
 
     async def _receive(self, node: str, caller: Peer, session: Session, messages: AsyncIterator[AgentMessage]) -> None:
         """Store what the agent sends, in order, until its stream ends or another takes its place."""
+        unacknowledged: _Unacknowledged = asyncio.Queue(_MOST_UNACKNOWLEDGED)
+        await run_together(
+            self._read(node, caller, session, messages, unacknowledged),
+            self._acknowledge(node, session, unacknowledged),
+        )
+
+    async def _read(
+        self,
+        node: str,
+        caller: Peer,
+        session: Session,
+        messages: AsyncIterator[AgentMessage],
+        unacknowledged: _Unacknowledged,
+    ) -> None:
+        """Take each message. In a large fleet a sample is left to wait for others, since its agent measures on."""
+        latest: Outcome | None = None
         async for message in messages:
             check_expiry(caller)
             if self._sessions.get(node) is not session:
-                return
-            if message.HasField("inventory"):
-                await self._take_inventory(node, session, message.inventory)
-            elif message.HasField("sample"):
-                await self._take_sample(node, session, message.sample)
-            elif message.HasField("run_end"):
-                ack = await self._end_run(node, message.run_end)
-                session.send(AggregatorMessage(ack=ack))
+                break
+            if message.HasField("sample") and not is_spot_check(message.sample.run_id):
+                latest = self._samples.add(node, message.sample)
+                unacknowledged.put_nowait((message.sample, latest))
+                if unacknowledged.full() or not self._sessions.are_many():
+                    await self._catch_up(latest, unacknowledged)
+            else:
+                await self._catch_up(latest, unacknowledged)
+                await self._take_other(node, session, message)
+        await self._catch_up(latest, unacknowledged)
+        unacknowledged.put_nowait(None)
+
+    async def _catch_up(self, latest: Outcome | None, unacknowledged: _Unacknowledged) -> None:
+        """Return once all of a stream's samples, up to its latest, are stored and acknowledged."""
+        if latest and not latest.done():
+            self._samples.hurry()
+        await unacknowledged.join()
+
+    async def _acknowledge(self, node: str, session: Session, unacknowledged: _Unacknowledged) -> None:
+        """Acknowledge each sample once it is stored. Only then is it looked at.
+
+        A failure of the store ends the stream, so the samples after it are not refused for the gap that it left.
+        """
+        while waiting := await unacknowledged.get():
+            sample, outcome = waiting
+            result = await outcome
+            if isinstance(result, Refused):
+                _send_ack(node, session, sample, result)
+            elif isinstance(result, Exception):
+                raise result
+            else:
+                _send_ack(node, session, sample)
+                if result:
+                    await self._scheduler.climber.took_sample(node, sample)
+            unacknowledged.task_done()
+
+    async def _take_other(self, node: str, session: Session, message: AgentMessage) -> None:
+        if message.HasField("inventory"):
+            await self._take_inventory(node, session, message.inventory)
+        elif message.HasField("sample"):
+            self._take_spot_sample(node, session, message.sample)
+        elif message.HasField("run_end"):
+            ack = await self._end_run(node, message.run_end)
+            session.send(AggregatorMessage(ack=ack))
 
     async def _take_inventory(self, node: str, session: Session, inventory: Inventory) -> None:
         now = datetime.now(UTC)
@@ -126,21 +183,13 @@ class Agents(AgentServiceServicer):
             session.reported.set()
             self._scheduler.wake()
 
-    async def _take_sample(self, node: str, session: Session, sample: Sample) -> None:
-        """Store a sample and acknowledge it. Only then is it looked at."""
-        ack = Ack(run_id=sample.run_id, index=sample.index)
-        is_new = False
+    def _take_spot_sample(self, node: str, session: Session, sample: Sample) -> None:
         try:
-            if is_spot_check(sample.run_id):
-                self._scheduler.spot_checker.take_sample(node, sample)
-            else:
-                is_new = await self._samples.add(node, sample)
+            self._scheduler.spot_checker.take_sample(node, sample)
         except Refused as refusal:
-            ack.refusal = str(refusal)
-            log.warning("sample refused", node=node, reason=ack.refusal)
-        session.send(AggregatorMessage(ack=ack))
-        if is_new:
-            await self._scheduler.climber.took_sample(node, sample)
+            _send_ack(node, session, sample, refusal)
+        else:
+            _send_ack(node, session, sample)
 
     async def _end_run(self, node: str, end: RunEnd) -> Ack:
         if problem := nonsense_in(end):
@@ -153,3 +202,11 @@ class Agents(AgentServiceServicer):
         except Refused as refusal:
             return Ack(run_id=end.run_id, refusal=str(refusal))
         return Ack(run_id=end.run_id)
+
+
+def _send_ack(node: str, session: Session, sample: Sample, refusal: Refused | None = None) -> None:
+    ack = Ack(run_id=sample.run_id, index=sample.index)
+    if refusal:
+        ack.refusal = str(refusal)
+        log.warning("sample refused", node=node, reason=ack.refusal)
+    session.send(AggregatorMessage(ack=ack))

@@ -27,7 +27,6 @@ log = structlog.get_logger()
 
 _IDLE_S = 15
 _AFTER_FAILURE_S = 1
-_FEW_AGENTS = 20
 _SHORTEST_REST_S = 0.5
 _LONGEST_REST_S = 1
 
@@ -73,7 +72,7 @@ class Scheduler:
         A pass reads the whole queue, so in a large fleet each has to serve many events. And when such a fleet
         reconnects, each agent wakes the loop, and the store needs time to greet them.
         """
-        if len(self._sessions) <= _FEW_AGENTS:
+        if not self._sessions.are_many():
             return 0
         return min(max(pass_took_s, _SHORTEST_REST_S), _LONGEST_REST_S)
 

@@ -9,6 +9,8 @@ from ctxcert.v1.agent_service_pb2 import AggregatorMessage
 from ctxcert_aggregator.store.db.core import Refused
 from ctxcert_aggregator.store.members import CaReplaced, NodeRemoved
 
+_FEW_AGENTS = 20
+
 
 @dataclass
 class Session:
@@ -40,6 +42,10 @@ class Sessions(dict[str, Session]):
     def ready(self) -> set[str]:
         """Return the nodes that can be given work."""
         return {node for node, session in self.items() if session.reported.is_set()}
+
+    def are_many(self) -> bool:
+        """Return whether so many agents are connected that their work is better done in batches."""
+        return len(self) > _FEW_AGENTS
 
     def hang_up(self, node: str, why: str) -> None:
         """End a node's stream, if it has one."""

@@ -11,46 +11,49 @@ from ctxcert_aggregator.rules import jobs as job_rules
 from ctxcert_aggregator.rules import run_ends
 from ctxcert_aggregator.store import jobs, nodes, runs, samples
 from ctxcert_aggregator.store.db.core import WORK, Refused, Sql, ms, transaction
-from ctxcert_aggregator.store.rows import RunRow
 
 
 class Delivery(NamedTuple):
     node: str
     sample: Sample
+    arrived: datetime
 
 
-def _assigned_run(sql: Sql, node: str, run_id: str) -> RunRow:
-    run = runs.find(sql, node, run_id)
-    if run is None:
-        raise Refused(f"run {run_id[:40]!r} was never assigned to {node}")
-    return run
+def _never_assigned(node: str, run_id: str) -> Refused:
+    return Refused(f"run {run_id[:40]!r} was never assigned to {node}")
 
 
 @transaction
-def add_samples(sql: Sql, delivered: Sequence[Delivery], now: datetime) -> list[bool | Refused]:
+def add_samples(sql: Sql, delivered: Sequence[Delivery]) -> list[bool | Refused]:
     """Store samples, and return for each whether it is new, or why it was refused."""
+    intakes = runs.intakes(sql, {delivery.sample.run_id for delivery in delivered})
     outcomes: list[bool | Refused] = []
-    for node, sample in delivered:
-        try:
-            outcomes.append(_add_sample(sql, node, sample, now))
-        except Refused as refusal:  # nothing of this sample has been written
-            outcomes.append(refusal)
+    new = []
+    for node, sample, arrived in delivered:
+        intake = intakes.get(sample.run_id)
+        if intake is None or intake.node != node:
+            outcomes.append(_never_assigned(node, sample.run_id))
+            continue
+        outcome = _outcome(sample, intake)
+        if outcome is True:
+            intake.stored += 1
+            new.append(_with_start_between(sample, intake.leased_ms, ms(arrived)))
+        outcomes.append(outcome)
+    if new:
+        samples.add(sql, *new)
     return outcomes
 
 
-def _add_sample(sql: Sql, node: str, sample: Sample, now: datetime) -> bool:
-    """Store a sample, or return False if it is there already. A refused one leaves a gap, which voids its run."""
-    run = _assigned_run(sql, node, sample.run_id)
-    if problem := problem_with_sample(sample, Run.FromString(run.run), run.result_class):
-        raise Refused(problem)
-    stored = samples.count(sql, run.id)
-    if sample.index < stored:
+def _outcome(sample: Sample, intake: runs.Intake) -> bool | Refused:
+    """Return whether a sample is new, or why it is refused. A refused one leaves a gap, which voids its run."""
+    if problem := problem_with_sample(sample, intake.run, intake.result_class):
+        return Refused(problem)
+    if sample.index < intake.stored:
         return False
-    if run.ending is not None:
-        raise Refused(f"run {run.id} has ended")
-    if sample.index > stored:
-        raise Refused(f"sample {stored} of run {run.id} is missing")
-    samples.add(sql, _with_start_between(sample, run.leased_ms, ms(now)))
+    if intake.has_ended:
+        return Refused(f"run {sample.run_id} has ended")
+    if sample.index > intake.stored:
+        return Refused(f"sample {intake.stored} of run {sample.run_id} is missing")
     return True
 
 
@@ -68,7 +71,9 @@ def end_run(sql: Sql, node: str, end: RunEnd, now: datetime) -> None:
     """Close a run, and move its job on."""
     if not end.sample_count and not runs.exists(sql, end.run_id):
         return  # an empty run that has been deleted
-    run = _assigned_run(sql, node, end.run_id)
+    run = runs.find(sql, node, end.run_id)
+    if run is None:
+        raise _never_assigned(node, end.run_id)
     if run.ending is not None:
         return
     stored = samples.count(sql, run.id)

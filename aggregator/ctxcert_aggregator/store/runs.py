@@ -1,12 +1,14 @@
 """The `runs` table. A run is open from its lease until it has an ending."""
 
+from collections.abc import Collection
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from ctxcert.v1.cell_pb2 import Cell
 from ctxcert.v1.run_pb2 import Run, RunEnd
 from ctxcert_aggregator.judge.evidence import PastRun
-from ctxcert_aggregator.store.db.core import Sql, insert, ms, new_id, query, update
+from ctxcert_aggregator.store.db.core import Sql, insert, ms, new_id, placeholders, query, update
 from ctxcert_aggregator.store.rows import JobRow, RunRow, select_one
 
 LEASE = timedelta(minutes=10)
@@ -15,6 +17,18 @@ LEASE = timedelta(minutes=10)
 class CurrentRun(NamedTuple):
     run: Run
     job_id: str | None  # None when no job wants it any more
+
+
+@dataclass
+class Intake:
+    """A run that samples are delivered for."""
+
+    node: str
+    run: Run
+    result_class: int
+    leased_ms: int
+    has_ended: bool
+    stored: int  # the number of its samples
 
 
 @query
@@ -29,6 +43,23 @@ def current(sql: Sql, node: str) -> CurrentRun | None:
 def find(sql: Sql, node: str, run_id: str) -> RunRow | None:
     """Return a run of this node. Another node's run is not found."""
     return select_one(sql, RunRow, "SELECT * FROM runs WHERE id = ? AND node = ?", run_id, node)
+
+
+def intakes(sql: Sql, run_ids: Collection[str]) -> dict[str, Intake]:
+    """Return what there is to know for taking in samples of these runs, by id. Unknown runs are left out."""
+    stored = "SELECT count(*) FROM samples WHERE run_id = runs.id"
+    columns = f"id, node, run, result_class, leased_ms, ending, ({stored}) AS stored"
+    found = {}
+    for row in sql(f"SELECT {columns} FROM runs WHERE id IN ({placeholders(len(run_ids))})", *run_ids):
+        found[row.id] = Intake(
+            node=row.node,
+            run=Run.FromString(row.run),
+            result_class=row.result_class,
+            leased_ms=row.leased_ms,
+            has_ended=row.ending is not None,
+            stored=row.stored,
+        )
+    return found
 
 
 def exists(sql: Sql, run_id: str) -> bool:

@@ -3,11 +3,16 @@
 from collections.abc import Iterator
 
 from ctxcert.v1.sample_pb2 import Sample
-from ctxcert_aggregator.store.db.core import Sql, insert
+from ctxcert_aggregator.store.db.core import Sql
 
 
-def add(sql: Sql, sample: Sample) -> None:
-    insert(sql, "samples", run_id=sample.run_id, position=sample.index, sample=sample.SerializeToString())
+def add(sql: Sql, *samples: Sample) -> None:
+    """Store one or more samples with one statement."""
+    values: list[object] = []
+    for sample in samples:
+        values += [sample.run_id, sample.index, sample.SerializeToString()]
+    rows = ", ".join(["(?, ?, ?)"] * len(samples))
+    sql(f"INSERT INTO samples (run_id, position, sample) VALUES {rows}", *values)
 
 
 def count(sql: Sql, run_id: str) -> int:
