@@ -74,7 +74,7 @@ def strike(fleet: VersionedFleet, groups: Sequence[Sequence[str]], agents: int, 
     measuring = sum(map(len, groups))
     for fault in _FAULTS:
         _wait_for_more_samples(fleet, _SAMPLES_BETWEEN_FAULTS * measuring)
-        assert fleet.count("runs WHERE ending IS NULL"), "nothing was being measured"
+        _wait_for("an open run", lambda: fleet.count("runs WHERE ending IS NULL"))
         if fault == "agents":
             victims = chance.choice(groups)
             fleet.kill_agents(victims)

@@ -93,11 +93,11 @@ def time_commands(admin: AdminServiceStub, nodes: int) -> dict[str, float]:
         assert [cell.estimate_s for cell in cells] == [3600] * (nodes * _MODELS)
 
     def certs_list() -> None:
-        listed = admin.ListCertificates(pb.ListCertificatesRequest(selector={"nodes": ["n1"]}))
+        listed = admin.ListCertificates(pb.ListCertificatesRequest(selector={"nodes": ["n0"]}))
         assert len(listed.certificates) == _MODELS
 
     def pause() -> None:
-        assert admin.SetNodeState(pb.SetNodeStateRequest(name="n1", state=pb.NODE_STATE_PAUSED)).cells == _MODELS
+        assert admin.SetNodeState(pb.SetNodeStateRequest(name="n0", state=pb.NODE_STATE_PAUSED)).cells == _MODELS
 
     return {_DRY_RUN: _median_s(dry_run), "certs list --node": _median_s(certs_list), "nodes pause": _median_s(pause)}
 

@@ -1,7 +1,6 @@
 """The aggregator's process: one store and one scheduler behind the gRPC services."""
 
 import asyncio
-import gc
 import sys
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -62,7 +61,6 @@ async def run(config: AggregatorConfig, state_dir: Path) -> None:
     location = store_of(state_dir, config.database)
     allow_many_connections()
     sys.setswitchinterval(_THREAD_SLICE_S)
-    gc.freeze()  # or every full collection would walk all the loaded modules, while no call is answered
     for port in config.ports:
         check_free(config.listen_address(port))
     try:
