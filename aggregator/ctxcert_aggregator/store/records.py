@@ -53,9 +53,12 @@ class NewRecord:
 def find(sql: Sql, sequence: int) -> RecordRow:
     """Return a record's row, or refuse a number that no record has."""
     row = select_one(sql, RecordRow, "SELECT * FROM records WHERE sequence = ?", sequence)
-    if row is None:
-        raise Refused(f"there is no certificate {sequence}; `ctxcert certs list` shows their numbers")
-    return row
+    if row:
+        return row
+    advice = "`ctxcert certs list` shows their numbers"
+    if 0 < sequence <= counters.read(sql, "record"):
+        advice = f"it may have been deleted after keep_records_days, or lost in a restore; {advice}"
+    raise Refused(f"there is no certificate {sequence}; {advice}")
 
 
 def add(

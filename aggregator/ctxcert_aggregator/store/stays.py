@@ -147,12 +147,15 @@ def _leave(sql: Sql, node: str, lineage: int, cell_id: str) -> None:
 
 
 def _forget_unused(sql: Sql, node: str, now: datetime) -> None:
-    """Delete the old stays of cells that left without a record. A last one is kept while its model has records."""
+    """Delete the old stays of cells that left without a record. A last one is kept while its model has records.
+
+    A stay outlasts the deletion of its records, so that a link to its cell still leads to the cell in its place.
+    """
     has_record = (
         "SELECT 1 FROM records WHERE records.node = stays.node AND records.model = stays.model"
         " AND (records.cell_id = stays.cell_id OR stays.latest = 1)"
     )
-    where = f"node = ? AND last_record IS NOT NULL AND since_ms < ? AND NOT EXISTS ({has_record})"
+    where = f"node = ? AND last_record = 0 AND since_ms < ? AND NOT EXISTS ({has_record})"
     sql(f"DELETE FROM stays WHERE {where}", node, ms(now - LIFETIME))
 
 

@@ -8,8 +8,9 @@ from datetime import UTC, datetime
 import pytest
 
 from ctxcert.v1 import admin_service_pb2 as pb
+from ctxcert.v1.agent_service_pb2 import BackendReport, CellReport, Inventory
 from ctxcert.v1.record_pb2 import Record
-from ctxcert_aggregator.store import audit, listings, policy, published, requests
+from ctxcert_aggregator.store import audit, history, inventories, listings, members, policy, published, requests, stays
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.db.core import Sql, connect, insert
 from tests.aggregator.scheduler.steps import certified, recertify
@@ -19,6 +20,7 @@ from tests.support.simulator import agentic
 
 NOW = datetime.now(UTC)
 ONE = pb.Selector(nodes=["n1"])
+SUBJECT = history.Subject("n1", cell(backend_version="0").id, "m", "agentic")
 ABOUT_ONE_NODE = {
     "nodes pause": lambda sql: listings.fleet.__wrapped__(sql, NOW, ["n1"]).nodes,
     "certs list": lambda sql: listings.certificates.__wrapped__(sql, pb.ListCertificatesRequest(selector=ONE), NOW),
@@ -26,11 +28,18 @@ ABOUT_ONE_NODE = {
     "recertify": lambda sql: requests.preview.__wrapped__(sql, ONE),
     "audit": lambda sql: audit.latest.__wrapped__(sql, 100, "n1"),
     "pick": lambda sql: published.answers.__wrapped__(sql, "n1", NOW),
+    "a cell's page": lambda sql: history.of_cell.__wrapped__(sql, SUBJECT, NOW).records,
+    "nodes remove": lambda sql: not members.set_state.__wrapped__(sql, "n1", pb.NODE_STATE_REMOVED, Act(NOW)),
+    "a change of cell": lambda sql: inventories.take_from_fleet.__wrapped__(sql, "n1", serving(cell("other")), NOW),
 }
 PREVIEWS = {
     "recertify": lambda sql: requests.preview.__wrapped__(sql, pb.Selector()),
     "policy": lambda sql: policy.affected.__wrapped__(sql, [agentic(2)], NOW),
 }
+
+
+def serving(one):
+    return Inventory(backends=[BackendReport(name="backend", cells=[CellReport(cell=one)])], sent_at=NOW)
 
 
 def store_of(folder, nodes, gone_cells=0):
@@ -43,6 +52,7 @@ def store_of(folder, nodes, gone_cells=0):
             add_node(sql, f"n{number}")
             audit.note(sql, Act(NOW), "node.join", f"n{number}")
             for each in cells:
+                stays.follow(sql, f"n{number}", serving(each), NOW)
                 made = Record(node=f"n{number}", cell=each, latency_tier="agentic", certified_context=4096)
                 made.expires_at.FromSeconds(int(NOW.timestamp()) + (9999 if each is cells[-1] else -9999))
                 add_record(sql, made, with_cell=each is cells[-1])

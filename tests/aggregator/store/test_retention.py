@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from ctxcert.v1.agent_service_pb2 import CellReport
+from ctxcert.v1.agent_service_pb2 import BackendReport, CellReport, Inventory
 from ctxcert.v1.bundle_pb2 import Basis, Dossier, TierScore
 from ctxcert.v1.certificate_pb2 import STATUS_STALE
 from ctxcert.v1.policy_pb2 import LEVEL_FULL, LEVEL_QUICK
@@ -13,9 +13,10 @@ from ctxcert.v1.record_pb2 import Borrowed, Record
 from ctxcert.v1.sample_pb2 import Sample
 from ctxcert_aggregator.config.file import Rules
 from ctxcert_aggregator.rules.staleness import CELL_CHANGED, Reason
-from ctxcert_aggregator.store import cells, nodes, overview, records, retention, series, upkeep
+from ctxcert_aggregator.store import cells, listings, nodes, overview, records, retention, series, stays, upkeep
+from ctxcert_aggregator.store import history as past
 from ctxcert_aggregator.store.audit import Act
-from ctxcert_aggregator.store.db.core import Store, insert
+from ctxcert_aggregator.store.db.core import Refused, Store, insert
 from tests.support.dashboard import add_node
 from tests.support.fleet_in_process import cell
 from tests.support.simulator import NOW
@@ -28,10 +29,21 @@ CHANGED = Reason("the cell changed", CELL_CHANGED)
 
 
 class History:
-    """A store whose node `a` has the cell CELL."""
+    """A store with the node `a`, which serves OLD_CELL at first."""
 
     def __init__(self, store):
         self.store = store
+
+    async def serves(self, days_ago, **by_backend):
+        backends = [BackendReport(name=name, cells=[CellReport(cell=each)]) for name, each in by_backend.items()]
+
+        def write(sql):
+            cells.delete_of_node(sql, "a")
+            for backend in backends:
+                cells.add(sql, "a", backend.name, backend.cells[0])
+            stays.follow(sql, "a", Inventory(backends=backends), NOW - timedelta(days=days_ago))
+
+        await self.store.transact(write)
 
     async def issue(self, days_ago, of=CELL, node="a", claim=4096, level=LEVEL_FULL, rests_on=None, ends=None):
         issued = NOW - timedelta(days=days_ago)
@@ -72,8 +84,9 @@ class History:
 async def history(tmp_path, new_database):
     async with Store(new_database() or tmp_path / "store.db") as store:
         await store.transact(lambda sql: add_node(sql, "a"))
-        await store.transact(lambda sql: cells.add(sql, "a", "backend", CellReport(cell=CELL)))
-        yield History(store)
+        history = History(store)
+        await history.serves(500, first=OLD_CELL)
+        yield history
 
 
 def test_no_record_is_deleted_unless_the_config_says_so():
@@ -83,6 +96,7 @@ def test_no_record_is_deleted_unless_the_config_says_so():
 async def test_old_records_go_with_all_that_is_stored_beside_them(history):
     await history.issue(400, OLD_CELL)
     await history.issue(380, OLD_CELL, ends=CHANGED)
+    await history.serves(370, first=CELL)
     await history.issue(300)
     young = {await history.issue(days_ago) for days_ago in (179, 30, 20, 1)}
 
@@ -95,6 +109,7 @@ async def test_old_records_go_with_all_that_is_stored_beside_them(history):
 async def test_a_downgrade_across_a_change_of_cell_keeps_its_earlier_record(history):
     await history.issue(400, OLD_CELL, claim=8192)
     before = await history.issue(380, OLD_CELL, claim=32768, ends=CHANGED)
+    await history.serves(370, first=CELL)
     interim = await history.issue(300, level=LEVEL_QUICK)
     latest = await history.issue(299, claim=16384)
     shown = await overview.details(history.store, [latest])
@@ -103,14 +118,52 @@ async def test_a_downgrade_across_a_change_of_cell_keeps_its_earlier_record(hist
     assert await overview.details(history.store, [latest]) == shown
 
 
-async def test_a_cell_that_is_not_yet_measured_keeps_its_models_last_record(history):
+async def test_a_cell_that_is_not_yet_measured_keeps_the_last_record_of_its_lineage(history):
     await history.issue(400, OLD_CELL)
     last = await history.issue(380, OLD_CELL, ends=CHANGED)
+    await history.serves(370, first=CELL)
 
     assert await history.pruned() == {last}
 
 
+async def test_a_cell_keeps_its_own_past_however_often_another_backend_has_changed(history):
+    before = await history.issue(480, OLD_CELL, claim=32768, ends=CHANGED)
+    for version in range(9):
+        other = cell(backend_version=str(version), slots=4)
+        await history.serves(400 - version, first=OLD_CELL, second=other)
+        last_of_other = await history.issue(400 - version, other)
+    await history.serves(10, first=CELL, second=other)
+    latest = await history.issue(1, claim=16384)
+
+    assert await history.pruned() == {before, last_of_other - 1, last_of_other, latest}
+    assert (await overview.details(history.store, [latest]))[latest].downgrade == (before, 32768)
+
+
+async def test_a_cell_that_came_back_keeps_the_later_record_that_its_next_is_compared_with(history):
+    own = await history.issue(400, OLD_CELL, ends=CHANGED)
+    await history.serves(390, first=CELL)
+    later = await history.issue(380, claim=32768, ends=CHANGED)
+    await history.serves(1, first=OLD_CELL)
+
+    assert await history.pruned() == {own, later}
+
+
+async def test_links_to_a_cell_and_a_record_are_answered_after_their_deletion(history):
+    deleted = await history.issue(400, OLD_CELL, ends=CHANGED)
+    await history.serves(390, first=CELL)
+    young = {await history.issue(30), await history.issue(20)}
+    assert await history.pruned() == young
+    newest = cell(backend_version="b3")
+
+    await history.serves(1, first=newest)
+
+    assert await past.successor(history.store, "a", OLD_CELL.id, "test") == (newest.id, max(young))
+    with pytest.raises(Refused, match="keep_records_days"):
+        await listings.certificate(history.store, deleted, NOW)
+
+
 async def test_faults_borrowed_confirmations_and_records_with_samples_stay(history):
+    await history.serves(500, first=CELL)
     await history.issue(500, node="gone")
     lent = await history.issue(490, node="gone", ends=CHANGED)
     fault = await history.issue(400, ends=Reason("a new run failed"))
