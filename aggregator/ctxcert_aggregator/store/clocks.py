@@ -52,8 +52,9 @@ def _announce_expiries(sql: Sql, now: datetime) -> None:
 def _end_what_is_dated_ahead(sql: Sql, now: datetime) -> None:
     """End the records, and withdraw the evidence, that both this clock and their node's take to be from the future."""
     ahead = sql(
-        f"SELECT name, inventory FROM nodes WHERE name IN (SELECT node FROM records WHERE {records.NOT_ENDED}"
+        f"SELECT name, inventory FROM nodes WHERE name IN (SELECT node FROM records WHERE {records.VALID_AT}"
         " AND issued_ms > ?)",
+        ms(now),
         ms(now + _AHEAD),
     )
     for row in ahead:

@@ -127,7 +127,8 @@ def _supersede(sql: Sql, successor: Record, now: datetime) -> None:
 
 def end(sql: Sql, status: Status.ValueType, reason: Reason, act: Act, where: str, *values: object) -> None:
     """Make the records that match stale or revoked, unless they have ended already."""
-    for row in sql(f"SELECT sequence, node FROM records WHERE {NOT_ENDED} AND {where} ORDER BY sequence", *values):
+    # With ORDER BY, SQLite would read a cell's records on every node that has it, since that index is in order.
+    for row in sorted(sql(f"SELECT sequence, node FROM records WHERE {NOT_ENDED} AND {where}", *values)):
         _end_one(sql, row.sequence, row.node, status, reason, act)
 
 

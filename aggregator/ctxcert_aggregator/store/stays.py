@@ -142,8 +142,10 @@ def _enter(sql: Sql, node: str, lineage: int, placed: Placed, now: datetime) -> 
 
 def _leave(sql: Sql, node: str, lineage: int, cell_id: str) -> None:
     """End a stay. The cell's later records, which an identical server may earn, are no part of this lineage."""
-    [last] = sql(f"SELECT coalesce(max(sequence), 0) AS sequence FROM records WHERE {OF_CELL}", node, cell_id)
-    sql(f"UPDATE stays SET last_record = ? WHERE {_OF_LINEAGE} AND cell_id = ?", last.sequence, node, lineage, cell_id)
+    # For SQL's max, SQLite would read the cell's records on every node that has it.
+    rows = sql(f"SELECT sequence FROM records WHERE {OF_CELL}", node, cell_id)
+    last = max((row.sequence for row in rows), default=0)
+    sql(f"UPDATE stays SET last_record = ? WHERE {_OF_LINEAGE} AND cell_id = ?", last, node, lineage, cell_id)
 
 
 def _forget_unused(sql: Sql, node: str, now: datetime) -> None:

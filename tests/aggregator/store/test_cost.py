@@ -10,9 +10,9 @@ import pytest
 from ctxcert.v1 import admin_service_pb2 as pb
 from ctxcert.v1.agent_service_pb2 import BackendReport, CellReport, Inventory
 from ctxcert.v1.record_pb2 import Record
-from ctxcert_aggregator.store import audit, history, inventories, listings, members, policy, published, requests, stays
+from ctxcert_aggregator.store import audit, clocks, history, inventories, listings, members, policy, published, requests, stays
 from ctxcert_aggregator.store.audit import Act
-from ctxcert_aggregator.store.db.core import Sql, connect, insert
+from ctxcert_aggregator.store.db.core import Sql, connect, insert, ms
 from tests.aggregator.scheduler.steps import certified, recertify
 from tests.support.dashboard import add_node, add_record
 from tests.support.fleet_in_process import cell
@@ -87,6 +87,14 @@ def test_a_preview_grows_with_the_cells_and_not_with_their_history(stores, comma
 
     assert large <= 4.2 * small
     assert old <= 1.1 * small
+
+
+def test_the_regular_check_of_the_clock_does_not_read_the_fleets_history(stores):
+    def check(sql):
+        sql("UPDATE counters SET value = ? WHERE name = 'expiries_told_ms'", ms(NOW))
+        return clocks.settle.__wrapped__(sql, NOW)
+
+    assert steps(stores["old"], check) <= 1.1 * steps(stores["small"], check)
 
 
 async def test_previews_answer_while_a_writer_holds_the_lock(aggregator):
