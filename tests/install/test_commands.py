@@ -84,6 +84,68 @@ def test_state_that_root_made_first_is_given_to_the_service_and_another_owner_ke
     assert service.state_dir.stat().st_uid == 1234
 
 
+def test_a_first_install_leaves_the_state_of_a_service_that_runs_as_another_user(change, root):
+    service = Service("agent", root)
+    service.state_dir.mkdir(parents=True)
+    (root / "etc").mkdir()
+    (root / "etc/passwd").write_text("dana:x:1234:1234::/home/dana:/bin/sh\n")
+    os.chown(service.state_dir, 1234, 1234)
+
+    change("agent", "install")
+
+    assert service.state_dir.stat().st_uid == 1234
+
+
+def test_only_a_purge_touches_the_boot_files_of_release_0_2_0_and_it_takes_only_its_own_lines(change, root):
+    users_file = root / "etc/sysusers.d/ctxcert.conf"
+    folders_file = root / "etc/tmpfiles.d/ctxcert.conf"
+    own_line = "m dana render\n"
+    for path, name in ((users_file, "ctxcert.sysusers"), (folders_file, "ctxcert.tmpfiles")):
+        path.parent.mkdir(parents=True)
+        shutil.copy(ROOT / "systemd" / name, path)
+    users_file.write_text(users_file.read_text() + own_line)
+    before = [users_file.read_text(), folders_file.read_text()]
+
+    change("agent", "uninstall")
+    assert [users_file.read_text(), folders_file.read_text()] == before
+
+    change("agent", "uninstall", "--purge")
+    for text in (users_file.read_text(), folders_file.read_text()):
+        assert "ctxcert-aggregator" in text
+        assert "ctxcert-agent" not in text
+
+    change("aggregator", "uninstall", "--purge")
+    assert users_file.read_text().endswith(own_line)
+    assert not folders_file.exists()
+
+
+@pytest.mark.parametrize("linked", ["var/lib", "etc/ctxcert", "etc/systemd/system", "etc/tmpfiles.d"])
+@pytest.mark.parametrize("words", [["install"], ["uninstall", "--purge"]])
+def test_a_link_that_leads_out_of_an_image_is_refused(run, root, tmp_path, linked, words):
+    outside = tmp_path / "outside"
+    (outside / "ctxcert-agent").mkdir(parents=True)
+    (outside / "agent.toml").touch()
+    (root / linked).parent.mkdir(parents=True)
+    (root / linked).symlink_to(outside)
+    before = snapshot(tmp_path)
+
+    status, said = run("agent", *words, "--root", root)
+
+    assert snapshot(tmp_path) == before
+    assert status == 2
+    assert f"leads out of {root}" in said
+
+
+def test_a_purge_says_that_it_leaves_the_data_behind_a_link(change, root):
+    data = root / "srv/fleet"
+    data.mkdir(parents=True)
+    (root / "var/lib").mkdir(parents=True)
+    Service("aggregator", root).state_dir.symlink_to("../../srv/fleet")
+
+    assert "is only a link, so ../../srv/fleet is kept" in change("aggregator", "uninstall", "--purge")
+    assert data.exists()
+
+
 def test_uninstall_keeps_the_data_unless_asked_and_leaves_the_other_service(change, root):
     agent = Service("agent", root)
     change("aggregator", "install")

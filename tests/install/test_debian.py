@@ -4,6 +4,7 @@ These need root, systemd-nspawn, the real contenox in CONTENOX_BIN, and a root i
 changed. CONTRIBUTING.md says how to make one.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -176,7 +177,7 @@ def test_the_package_reaches_a_record_upgrades_and_is_removed(debian):
     assert debian.existing("/opt", "/opt/ctxcert", "/usr/bin/ctxcert", "/run/ctxcert", *UNITS, *DATA) == ["/opt", *DATA]
 
     debian.run("apt-get purge --yes --quiet ctxcert")
-    assert_nothing_is_left(debian)
+    assert debian.existing(*DATA) == DATA
 
 
 def test_the_package_takes_over_a_fleet_of_release_0_2_0(debian, media):
@@ -208,9 +209,35 @@ def test_the_package_takes_over_a_fleet_of_release_0_2_0(debian, media):
     debian.run(f"ctxcert nodes resume {node['name']}")
     wait_for_record(debian)
 
+    debian.run("apt-get remove --yes --quiet ctxcert")
+    assert debian.existing(*UNITS, *DATA) == DATA
+
+    debian.run(f"{INSTALL_PACKAGE}; ctxcert agent uninstall --purge; ctxcert aggregator uninstall --purge")
     debian.run("apt-get purge --yes --quiet ctxcert")
     assert debian.run("ls /opt").split() == ["ctxcert.before-package"]
     assert_nothing_is_left(debian)
+
+
+def test_a_package_whose_program_is_broken_can_be_purged_and_deletes_no_data(tmp_path):
+    tree = tmp_path / "package"
+    for folder in ("DEBIAN", "opt/ctxcert/lib"):
+        (tree / folder).mkdir(parents=True)
+    control = "Package: ctxcert\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: only the scripts\n"
+    (tree / "DEBIAN/control").write_text(control)
+    for script in ("preinst", "prerm", "postrm"):
+        Path(shutil.copy(ROOT / "deploy/debian" / script, tree / "DEBIAN")).chmod(0o755)
+    subprocess.run(["dpkg-deb", "--build", tree, tmp_path / "ctxcert.deb"], check=True)
+    shutil.copytree(ROOT / "systemd", tmp_path / "systemd")
+    with contextlib.closing(DebianHost(need("systemd-nspawn"), DEBIAN_ROOT, tmp_path)) as host:
+        host.wait_for_boot()
+        host.run("cp /media/systemd/*.service /etc/systemd/system; systemd-sysusers /media/systemd/ctxcert.sysusers")
+        host.run(f"for path in {' '.join(DATA)}; do install -D /dev/null $path; done; dpkg -i /media/ctxcert.deb")
+
+        said = host.run("dpkg --purge ctxcert")
+
+        assert host.existing("/opt/ctxcert", *DATA) == DATA
+        assert host.run(f"getent passwd {SERVICES}")
+        assert "/var/lib/ctxcert-aggregator" in said
 
 
 def test_the_ansible_role_joins_a_host_and_then_changes_nothing(debian, media):

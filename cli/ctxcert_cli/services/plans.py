@@ -36,6 +36,7 @@ class Plan:
 
 
 def plan_install(service: Service) -> Plan:
+    _check_inside_root(service)
     if service.unit.is_symlink() and service.unit.readlink() == Path(os.devnull):
         raise ConfigError(f"{service.name} is masked", f"run `systemctl unmask {service.name}` first")
     plan = Plan()
@@ -57,6 +58,7 @@ def plan_install(service: Service) -> Plan:
 
 
 def plan_uninstall(service: Service, purge: bool) -> Plan:
+    _check_inside_root(service)
     plan = Plan()
     has_unit = service.unit.is_file()
     if service.has_systemd and has_unit:  # also without a process, since it may be between two attempts to start
@@ -68,14 +70,24 @@ def plan_uninstall(service: Service, purge: bool) -> Plan:
     elif has_unit:
         plan.add(f"Delete {service.unit}.", _delete_unit, service)
     _add_deletions(plan, [_examples_dir(service) / name for name in _EXAMPLES[service.kind]])
-    _add_deletions(plan, [service.root / name for name in _BOOT_FILES])
     if purge:
+        for name in _BOOT_FILES:
+            _add_removal_of_lines(plan, service, service.root / name)
         _add_deletions(plan, _data_of(service))
         if service.has_user:
             plan.add(f"Delete the user {service.name}.", _delete_user, service)
     elif kept := [str(path) for path in _data_of(service) if os.path.lexists(path)]:
         plan.notes.append(f"These are kept, with the user {service.name}: {', '.join(kept)}. --purge deletes them.")
     return plan
+
+
+def _check_inside_root(service: Service) -> None:
+    """Refuse an image with a link that is meant for its own root. Followed from here, it leads to this host's files."""
+    files = [service.unit, service.state_dir, service.config, *(service.root / name for name in _BOOT_FILES)]
+    for folder in [*(path.parent for path in files), _examples_dir(service)]:
+        if not Path(os.path.realpath(folder)).is_relative_to(service.root):
+            fix = "make that link relative, or run this command inside the image"
+            raise ConfigError(f"a link in {folder} leads out of {service.root}", fix)
 
 
 def _add_user_and_state(plan: Plan, service: Service) -> None:
@@ -85,11 +97,17 @@ def _add_user_and_state(plan: Plan, service: Service) -> None:
     lines = _lines_about(service, "ctxcert.tmpfiles")
     if not service.state_dir.exists():
         sentence = f"Create {service.state_dir}, for {service.name} alone."
-    elif service.state_dir.stat().st_uid == 0 or not service.has_user:  # any other owner was the operator's choice
+    elif not _has_chosen_owner(service):
         sentence = f"Give {service.state_dir} to {service.name}."
     else:
         return
     plan.add(sentence, run_program, "systemd-tmpfiles", root, "--create", "-", stdin=lines)
+
+
+def _has_chosen_owner(service: Service) -> bool:
+    """Return False if the state belongs to root, or if the service's user was deleted and it belongs to nobody."""
+    owner = service.state_dir.stat().st_uid
+    return owner != 0 and (service.has_user or owner in service.user_ids().values())
 
 
 def _add_file(plan: Plan, path: Path, text: str) -> bool:
@@ -118,6 +136,20 @@ def _add_deletions(plan: Plan, paths: list[Path]) -> None:
     for path in paths:
         if os.path.lexists(path):
             plan.add(f"Delete {path}.", _delete, path)
+        if path.is_symlink():
+            plan.notes.append(f"{path} is only a link, so {path.readlink()} is kept.")
+
+
+def _add_removal_of_lines(plan: Plan, service: Service, path: Path) -> None:
+    """Take a service out of a file that also has the other service's lines, and perhaps the operator's."""
+    if not path.is_file():
+        return
+    lines = path.read_text(errors="surrogateescape").splitlines(keepends=True)
+    others = [line for line in lines if service.name not in line.split()]
+    if all(line.isspace() or line.startswith("#") for line in others):
+        plan.add(f"Delete {path}.", _delete, path)
+    elif others != lines:
+        plan.add(f"Delete the lines about {service.name} from {path}.", _write, path, "".join(others))
 
 
 def _last_change(service: Service) -> float:
@@ -152,7 +184,7 @@ def _delete_user(service: Service) -> None:
 
 def _write(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_durably(path, text.encode(), 0o644)
+    write_durably(path, text.encode(errors="surrogateescape"), 0o644)
 
 
 def _delete(path: Path) -> None:

@@ -1,6 +1,7 @@
 """Where a service's files are, and what state it is in. The command line's help imports this, so it stays light."""
 
 import os
+import re
 import subprocess
 import time
 from pathlib import Path
@@ -43,10 +44,15 @@ class Service(NamedTuple):
 
     @property
     def has_user(self) -> bool:
+        return self.name in self.user_ids()
+
+    def user_ids(self) -> dict[str, int]:
+        """Return the id of each local user, by name."""
         accounts = self.root / "etc/passwd"
         if not accounts.exists():
-            return False
-        return any(line.startswith(f"{self.name}:".encode()) for line in accounts.read_bytes().splitlines())
+            return {}
+        found = re.findall(r"^([^:\n]+):[^:\n]*:(\d+):", accounts.read_text(errors="replace"), re.MULTILINE)
+        return {name: int(number) for name, number in found}
 
     def running_since(self) -> float | None:
         """Return the Unix time at which its process started, or None if it has none."""
