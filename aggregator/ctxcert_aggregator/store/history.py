@@ -15,21 +15,12 @@ from ctxcert_aggregator.store import audit, overview, stays
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.db.core import Sql, moment, placeholders, query
 from ctxcert_aggregator.store.overview import Issued
-from ctxcert_aggregator.store.rows import OF_CELL
+from ctxcert_aggregator.store.rows import OF_CELL, Subject
 
 _MOST_RECORDS = 100
 _MOST_DEEDS = 20
 # What is done to a node and shows in no record. Tokens and identities are left to `ctxcert audit`.
 _DEEDS = ("cell.recertify", "node.pause", "node.resume", "node.remove", "node.labels")
-
-
-class Subject(NamedTuple):
-    """A cell under a profile."""
-
-    node: str
-    cell_id: str
-    model: str
-    profile_name: str
 
 
 @dataclass(frozen=True)

@@ -30,10 +30,11 @@ from ctxcert_aggregator.rules.answers import (
 )
 from ctxcert_aggregator.rules.lineage import find_own_predecessors
 from ctxcert_aggregator.rules.skew import missing_for_job, needed_by_stored
+from ctxcert_aggregator.rules.staleness import model_name
 from ctxcert_aggregator.store import cells, counters, coverage, jobs, keys, records, stays
 from ctxcert_aggregator.store.db.core import Sql, ms, query
 from ctxcert_aggregator.store.nodes import last_hello, last_inventory
-from ctxcert_aggregator.store.rows import CellRow
+from ctxcert_aggregator.store.rows import CellRow, Subject
 
 _LATEST = "SELECT records.*, withdrawn FROM records JOIN series ON series.id = series_id WHERE latest = 1"
 _CELL_EXISTS = "records.cell_id IN (SELECT cell_id FROM cells WHERE node = ?)"
@@ -153,9 +154,10 @@ def _answers(sql: Sql, node: str, rows: Sequence[CellRow], now: datetime) -> Ite
     limits = _AgentLimits(sql, node)
     for cell in present:
         for name, profile in profiles.items():
+            predecessor = successions[name].predecessors.get(cell.id)
             if (cell.id, name) in own:
                 answer = answer_of(own[cell.id, name], current=True)
-            elif predecessor := successions[name].predecessors.get(cell.id):
+            elif predecessor and _is_last_word(sql, predecessor, Subject(node, cell.id, model_name(cell), name)):
                 answer = inherited(node, cell, profile, predecessor)
             else:
                 answer = unmeasured(node, cell, profile)
@@ -170,6 +172,12 @@ def _answers(sql: Sql, node: str, rows: Sequence[CellRow], now: datetime) -> Ite
     for succession in successions.values():
         for stored in succession.gone:
             yield answer_of(stored, current=False)
+
+
+def _is_last_word(sql: Sql, predecessor: StoredRecord, subject: Subject) -> bool:
+    """Return False if a cell's own past has a later record. Its cell is not gone if an identical server has it."""
+    statement = f"SELECT 1 FROM records WHERE {stays.OWN_PAST} AND sequence > ? LIMIT 1"
+    return not sql(statement, *stays.past_of(subject), predecessor.record.sequence)
 
 
 def _lineages(sql: Sql, node: str, present: Sequence[Cell], past: dict[str, list[StoredRecord]]) -> dict[str, int]:

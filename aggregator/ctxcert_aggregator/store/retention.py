@@ -6,8 +6,7 @@ from ctxcert_aggregator.rules.retention import RecordSummary, needed_by_cell, sp
 from ctxcert_aggregator.store import cells, records, series, stays
 from ctxcert_aggregator.store.audit import Act, note
 from ctxcert_aggregator.store.db.core import Sql, Store, ms, query, transaction
-from ctxcert_aggregator.store.history import Subject
-from ctxcert_aggregator.store.rows import select
+from ctxcert_aggregator.store.rows import Subject, select
 
 _RECORDS_AT_ONCE = 200  # so that one transaction never holds up the agents for long
 _SUMMARIES = """SELECT records.sequence, series_id, records.cell_id, records.profile_name, level,

@@ -28,6 +28,15 @@ def among(column: str, names: Sequence[str]) -> str:
     return f"{column} IN ({placeholders(len(names))})" if names else "TRUE"
 
 
+class Subject(NamedTuple):
+    """A cell under a profile."""
+
+    node: str
+    cell_id: str
+    model: str
+    profile_name: str
+
+
 class TokenRow(NamedTuple):
     id: str
     role: Role.ValueType

@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 from ctxcert_aggregator.report.view import RecordView
 from ctxcert_aggregator.store import history, listings
 from ctxcert_aggregator.store.db.core import Refused, Store
-from ctxcert_aggregator.store.history import Ending, History, Subject
+from ctxcert_aggregator.store.history import Ending, History
+from ctxcert_aggregator.store.rows import Subject
 from ctxcert_aggregator.web.fleet import Entry, FleetView, ended_records
 
 

@@ -13,6 +13,7 @@ from ctxcert.v1.record_pb2 import Record
 from ctxcert_aggregator.store import audit, clocks, history, inventories, listings, members, policy, published, requests, stays
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.db.core import Sql, connect, insert, ms
+from ctxcert_aggregator.store.rows import Subject
 from tests.aggregator.scheduler.steps import certified, recertify
 from tests.support.dashboard import add_node, add_record
 from tests.support.fleet_in_process import cell
@@ -20,7 +21,7 @@ from tests.support.simulator import agentic
 
 NOW = datetime.now(UTC)
 ONE = pb.Selector(nodes=["n1"])
-SUBJECT = history.Subject("n1", cell(backend_version="0").id, "m", "agentic")
+SUBJECT = Subject("n1", cell(backend_version="0").id, "m", "agentic")
 ABOUT_ONE_NODE = {
     "nodes pause": lambda sql: listings.fleet.__wrapped__(sql, NOW, ["n1"]).nodes,
     "certs list": lambda sql: listings.certificates.__wrapped__(sql, pb.ListCertificatesRequest(selector=ONE), NOW),

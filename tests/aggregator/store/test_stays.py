@@ -216,3 +216,23 @@ async def test_a_cell_that_left_without_a_record_is_forgotten_after_a_month(tmp_
 
     async with Store(tmp_path / "ctxcert.db") as store:
         assert await store.transact(story) == [3, 2]
+
+
+@pytest.mark.parametrize("is_revoked", [False, True])
+def test_an_old_claim_does_not_carry_over_a_later_record_that_an_identical_server_still_has(tmp_path, is_revoked):
+    def story(sql):
+        node = Node(sql, "gpu-1")
+        old = node.record(FOR_32K)
+        node.serves({FIRST: old, SECOND: old})
+        node.earns(old)
+        slower = node.record(FOR_8K, backend_version="2")
+        node.serves({FIRST: slower, SECOND: slower})
+        last = node.earns(slower)
+        if is_revoked:
+            node.revoke(last, "a fan has failed", "alice")
+        node.serves({FIRST: node.record(backend_version="3"), SECOND: slower})
+
+    with Dashboard(tmp_path, story) as dashboard:
+        upgraded = answers(dashboard)[by_backend(dashboard)[FIRST]["cell_id"]]
+
+    assert (upgraded.state, upgraded.provisional_context) == (STATE_NEVER_MEASURED, 0)
