@@ -10,7 +10,18 @@ import pytest
 from ctxcert.v1 import admin_service_pb2 as pb
 from ctxcert.v1.agent_service_pb2 import BackendReport, CellReport, Inventory
 from ctxcert.v1.record_pb2 import Record
-from ctxcert_aggregator.store import audit, clocks, history, inventories, listings, members, policy, published, requests, stays
+from ctxcert_aggregator.store import (
+    audit,
+    clocks,
+    history,
+    inventories,
+    listings,
+    members,
+    policy,
+    published,
+    requests,
+    stays,
+)
 from ctxcert_aggregator.store.audit import Act
 from ctxcert_aggregator.store.db.core import Sql, connect, insert, ms
 from ctxcert_aggregator.store.rows import Subject
