@@ -53,9 +53,12 @@ class NewRecord:
 def find(sql: Sql, sequence: int) -> RecordRow:
     """Return a record's row, or refuse a number that no record has."""
     row = select_one(sql, RecordRow, "SELECT * FROM records WHERE sequence = ?", sequence)
-    if row is None:
-        raise Refused(f"there is no certificate {sequence}; `ctxcert certs list` shows their numbers")
-    return row
+    if row:
+        return row
+    advice = "`ctxcert certs list` shows their numbers"
+    if 0 < sequence <= counters.read(sql, "record"):
+        advice = f"it may have been deleted after keep_records_days, or lost in a restore; {advice}"
+    raise Refused(f"there is no certificate {sequence}; {advice}")
 
 
 def add(
@@ -124,7 +127,8 @@ def _supersede(sql: Sql, successor: Record, now: datetime) -> None:
 
 def end(sql: Sql, status: Status.ValueType, reason: Reason, act: Act, where: str, *values: object) -> None:
     """Make the records that match stale or revoked, unless they have ended already."""
-    for row in sql(f"SELECT sequence, node FROM records WHERE {NOT_ENDED} AND {where} ORDER BY sequence", *values):
+    # With ORDER BY, SQLite would read a cell's records on every node that has it, since that index is in order.
+    for row in sorted(sql(f"SELECT sequence, node FROM records WHERE {NOT_ENDED} AND {where}", *values)):
         _end_one(sql, row.sequence, row.node, status, reason, act)
 
 

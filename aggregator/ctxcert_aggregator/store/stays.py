@@ -151,17 +151,22 @@ def _enter(sql: Sql, node: str, lineage: int, placed: Placed, now: datetime) -> 
 
 def _leave(sql: Sql, node: str, lineage: int, cell_id: str) -> None:
     """End a stay. The cell's later records, which an identical server may earn, are no part of this lineage."""
-    [last] = sql(f"SELECT coalesce(max(sequence), 0) AS sequence FROM records WHERE {OF_CELL}", node, cell_id)
-    sql(f"UPDATE stays SET last_record = ? WHERE {_OF_LINEAGE} AND cell_id = ?", last.sequence, node, lineage, cell_id)
+    # For SQL's max, SQLite would read the cell's records on every node that has it.
+    rows = sql(f"SELECT sequence FROM records WHERE {OF_CELL}", node, cell_id)
+    last = max((row.sequence for row in rows), default=0)
+    sql(f"UPDATE stays SET last_record = ? WHERE {_OF_LINEAGE} AND cell_id = ?", last, node, lineage, cell_id)
 
 
 def _forget_unused(sql: Sql, node: str, now: datetime) -> None:
-    """Delete the old stays of cells that left without a record. A last one is kept while its model has records."""
+    """Delete the old stays of cells that left without a record. A last one is kept while its model has records.
+
+    A stay outlasts the deletion of its records, so that a link to its cell still leads to the cell in its place.
+    """
     has_record = (
         "SELECT 1 FROM records WHERE records.node = stays.node AND records.model = stays.model"
         " AND (records.cell_id = stays.cell_id OR stays.latest = 1)"
     )
-    where = f"node = ? AND last_record IS NOT NULL AND since_ms < ? AND NOT EXISTS ({has_record})"
+    where = f"node = ? AND last_record = 0 AND since_ms < ? AND NOT EXISTS ({has_record})"
     sql(f"DELETE FROM stays WHERE {where}", node, ms(now - LIFETIME))
 
 
