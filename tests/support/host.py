@@ -15,11 +15,11 @@ from tests.support.network import free_port
 
 _FORWARDER = [sys.executable, "-S", Path(__file__).with_name("forwarder.py")]
 _SCRIPTED = f"""
-import json, os, sys
+import json, os, pkgutil, sys
 sys.path.insert(0, {str(Path(__file__).parents[2])!r})
-from tests.support.scripted import Scripted
+Backend = pkgutil.resolve_name("tests.support." + os.environ["CLASS"])
 held = [open(name, "rb") for name in json.loads(os.environ["HOLDS"])]
-print(Scripted(**json.loads(os.environ["SCRIPT"])).server_port, flush=True)
+print(Backend(**json.loads(os.environ["SCRIPT"])).server_port, flush=True)
 sys.stdin.read()
 """
 
@@ -70,11 +70,12 @@ class Host:
         self._processes.append(subprocess.Popen([*map(str, command)], env=environment, text=True, **pipes))
         return self._processes[-1].pid, self._processes[-1].stdout.readline().strip()
 
-    def scripted(self, command, *, env=None, holds=(), prefix=(), **script):
+    def scripted(self, command, *, env=None, holds=(), prefix=(), kind="scripted:Scripted", **script):
         """Start a scripted backend whose process has this command line, and has the files in `holds` open."""
         name, *options = shlex.split(command)
         (self.folder / name).write_text(_SCRIPTED)
         settings = {"SCRIPT": json.dumps(script, default=str), "HOLDS": json.dumps(list(map(str, holds)))}
+        settings["CLASS"] = kind
         pid, port = self.start(*prefix, sys.executable, self.folder / name, *options, env=settings | (env or {}))
         return Server(pid, int(port))
 

@@ -38,7 +38,7 @@ def _check_everything(config: Path, state_dir: Path) -> list[CheckResult]:
         results = [ok("config", str(config))]
     except ExpectedError as error:
         settings = None
-        fix = "Correct it; docs/guides/run-a-fleet.md lists the keys. `ctxcert agent join` writes a first one."
+        fix = "Correct it; docs/reference/config.md lists the keys. `ctxcert agent join` writes a first one."
         results = [problem("config", str(error), fix)]
     results += check_devices(settings)
     if settings:

@@ -90,7 +90,7 @@ func (Status) EnumDescriptor() ([]byte, []int) {
 // Something that an operator should look at. It passes or fails nothing.
 type Flag struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// One of the codes in docs/guides/maintain-a-fleet.md.
+	// One of the codes in docs/reference/fleet.md.
 	Code string `protobuf:"bytes,1,opt,name=code,proto3" json:"code,omitempty"`
 	// What was seen.
 	Sentence      string `protobuf:"bytes,2,opt,name=sentence,proto3" json:"sentence,omitempty"`

@@ -66,7 +66,7 @@ class Flag(_message.Message):
     CODE_FIELD_NUMBER: _builtins.int
     SENTENCE_FIELD_NUMBER: _builtins.int
     code: _builtins.str
-    """One of the codes in docs/guides/maintain-a-fleet.md."""
+    """One of the codes in docs/reference/fleet.md."""
     sentence: _builtins.str
     """What was seen."""
     def __init__(

@@ -15,7 +15,7 @@ from ctxcert_agent.target import Target
 
 def first_config(urls: Sequence[str]) -> str:
     """Return the text of a config for these backends, or for one at a usual address if none is given."""
-    lines = ["# The other keys are in docs/guides/run-a-fleet.md."]
+    lines = ["# The other keys are in docs/reference/config.md."]
     if contenox := shutil.which("contenox"):  # the service has another PATH
         lines.append(f"contenox = {_toml_string(str(Path(contenox).absolute()))}")
     for url in urls or _discover_urls():

@@ -81,7 +81,7 @@ def _prepare_config(config: Path, address: str | None) -> AggregatorConfig:
     if not os.path.lexists(config):
         if not address:
             raise ConfigError(f"{config} does not exist yet", "pass --address with the name that agents will dial")
-        write_config(config, f'# The other keys are in docs/guides/run-a-fleet.md.\naddress = "{address}"\n')
+        write_config(config, f'# The other keys are in docs/reference/config.md.\naddress = "{address}"\n')
     settings = load_toml(config, AggregatorConfig)
     if address and address != settings.address:
         raise ConfigError(f"{config} has the address {settings.address}", "change it there, or leave --address out")
