@@ -39,7 +39,7 @@ def test_certify_one_machine_and_apply_the_result(computer, serve, contenox, sta
         machine.run("ctxcert settings --check", status=1)
         guide.section("Write them", machine)
         guide.section("Check them later", machine)
-    assert tomllib.loads(settings.read_text())["chain"]["max_tokens"] == 2048
+    assert tomllib.loads(settings.read_text())["chain"]["max_tokens"] == "2048"
     if contenox != stand_in:
         assert "scripted" in machine.run("contenox config get default-model")
 

@@ -10,6 +10,7 @@ from ctxcert.v1.policy_pb2 import LEVEL_FULL, LEVEL_QUICK
 from ctxcert_aggregator.judge.climb.extras import extra_runs
 from ctxcert_aggregator.judge.climb.ladder import climb_ladder
 from ctxcert_aggregator.judge.evidence import PastRun
+from ctxcert_aggregator.judge.record.waits import waits as waits_of
 from ctxcert_aggregator.judge.turn_kinds import AFTER_PAUSE, NEW_TEXT
 from ctxcert_aggregator.report import charts, markdown, waits
 from tests.support import simulator
@@ -50,6 +51,16 @@ def test_only_a_profile_that_asks_for_it_gets_the_pause_and_level_quick_gets_not
     assert kinds_wanted(finished(pause_s=0)) == [NEW_TEXT]
     assert kinds_wanted(finished(level=LEVEL_QUICK)) == []
     assert said(finished(level=LEVEL_QUICK)) == "The wait after a pause is timed only at level full."
+
+
+def test_a_record_for_several_users_says_why_it_has_no_waits():
+    record = simulator.judge(finished(pause_s=0))
+    profile = simulator.agentic(tiers=1, quality=False)
+    profile.workload.users = 2
+
+    result = waits_of(record, replace(finished(pause_s=0), profile=profile))
+
+    assert list(result.gaps) == ["First output by new text is timed only with one user."]
 
 
 def test_a_ladder_that_confirms_nothing_gets_nothing():

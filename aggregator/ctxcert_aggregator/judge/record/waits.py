@@ -13,6 +13,7 @@ from ctxcert_aggregator.judge.evidence import Evidence
 from ctxcert_aggregator.judge.samples.reuse import Standing, cache_use
 from ctxcert_aggregator.judge.samples.turns import disturbance
 from ctxcert_aggregator.judge.turn_kinds import AFTER_PAUSE, NEW_TEXT, Kind
+from ctxcert_aggregator.policy.profiles import has_several_users
 
 _NOT_TAKEN = "the agent is too old for it, or it could not be taken right after the ladder"
 
@@ -26,6 +27,8 @@ def waits(record: Record, evidence: Evidence) -> Waits | None:
         if not evidence.profile.pause_s:
             return None
         return Waits(tier_tokens=tier, gaps=["The wait after a pause is timed only at level full."])
+    if has_several_users(evidence.profile):
+        return Waits(tier_tokens=tier, gaps=["First output by new text is timed only with one user."])
     result = Waits(tier_tokens=tier)
     points, problems = _timed(evidence, tier, NEW_TEXT)
     result.new_text.extend(points)
