@@ -71,7 +71,7 @@ class Computer:
         print(f"$ {command}\n{printed}")
         assert done.returncode == status, command
         assert "Traceback" not in printed
-        self._start_as_systemd_would(command)
+        self._act_as_systemd(command)
         return printed
 
     def save(self, name, text):
@@ -86,12 +86,14 @@ class Computer:
         pattern = "|".join(map(re.escape, self.replacements))
         return re.sub(pattern, lambda match: self.replacements[match[0]], text)
 
-    def _start_as_systemd_would(self, command):
-        """`init` and `join` start an installed service, and `install` restarts one that is set up."""
+    def _act_as_systemd(self, command):
+        """`init` and `join` start an installed service. `install` makes its folder, or restarts it if it runs."""
         if re.match("ctxcert (aggregator init|agent join)", command):
             self._systemctl("start")
-        elif command == f"ctxcert {self.kind} install" and self.state.exists():
-            self._systemctl("restart")
+        elif command == f"ctxcert {self.kind} install":
+            self.state.mkdir(mode=0o700, exist_ok=True)
+            if self.service.process:
+                self._systemctl("restart")
 
     def _systemctl(self, verb):
         if verb != "start":

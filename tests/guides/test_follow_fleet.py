@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+from ctxcert import __version__
 from tests.guides.pages import ROOT, follow
 from tests.released.source import released_source
 from tests.support.fleet_processes import rows
@@ -21,11 +22,11 @@ def join_string(printed):
     return re.search(r"ctxcert://\S+", printed)[0]
 
 
-def wait_for(computer, command, words):
-    """Repeat a command until it prints these words. Each try starts a process, so it pauses for long."""
+def wait_for(computer, command, is_done):
+    """Repeat a command until its output is as wanted. Each try starts a process, so it pauses for long."""
     deadline = time.monotonic() + 600
-    while words not in computer.run(command):
-        assert time.monotonic() < deadline, f"{command} never said {words}"
+    while not is_done(computer.run(command)):
+        assert time.monotonic() < deadline, f"waited in vain for {command}"
         time.sleep(4)
 
 
@@ -80,6 +81,10 @@ def test_run_a_fleet_read_its_certificates_and_maintain_it(computer, serve):
         guide.section("Pause a node", aggregator)
         guide.section("Revoke a certificate", aggregator)
         assert "revoked" in aggregator.run("ctxcert certs show 2").lower()
+        assert "picker" in guide.section("Rotate the CA", aggregator)
+        laptop.run("ctxcert certs list")
+        wait_for(aggregator, "ctxcert certs rotate-ca", lambda said: "Not moved" not in said)
+        assert "Phase: steady." in guide.section("When all members have moved", aggregator)
         guide.section("Back up and restore", aggregator)
         assert "certificate.revoke" in aggregator.run("ctxcert audit")
         guide.section("Remove a node", aggregator)
@@ -127,7 +132,7 @@ def test_upgrade_ctxcert(computer, serve, folder):
         guide.section("Upgrade the aggregator", aggregator)
         node.env = upgraded[node]
         guide.section("Upgrade the agents", node)
-        wait_for(aggregator, "ctxcert nodes list", "0.3.0")
+        wait_for(aggregator, "ctxcert nodes list", lambda said: __version__ in said)
         guide.section("Check the result", aggregator)
 
     assert aggregator.path("/srv/backups/before-upgrade.tar.gz").exists()
