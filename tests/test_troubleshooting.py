@@ -99,9 +99,12 @@ def test_every_gate_has_a_row():
     assert without_a_row(_ENDINGS.values(), text) == []
 
 
-@pytest.mark.parametrize(("heading", "message"), [("Reservations", "Reservation"), ("Node flags", "Flag")])
-def test_every_code_has_a_row(heading, message):
-    assert rows(section(heading)) == set(codes_of(message))
+def test_every_reservation_has_a_row():
+    assert rows(section("Reservations")) == set(codes_of("Reservation"))
+
+
+def test_every_flag_has_a_row():
+    assert rows(section("Node flags")) == set(codes_of("Flag"))
 
 
 def test_every_state_of_an_answer_has_a_row():

@@ -48,6 +48,7 @@ class Json(CodecBase):
 class ModeldServer:
     def __init__(self):
         self.calls = []
+        self.connection = None  # of the latest call
         listener = socket.create_server(("127.0.0.1", 0))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.port = listener.getsockname()[1]
@@ -72,6 +73,7 @@ class ModeldServer:
             async def handle(stream):
                 request = await stream.recv_message()
                 self.calls.append((method, request))
+                self.connection = stream.peer._transport
                 for message in self.answer(method, request, stream.metadata):
                     await stream.send_message(message)
                     await asyncio.sleep(0.001)
@@ -105,11 +107,17 @@ class ScriptedModeld(ModeldServer):
         self.layers_up_to = layers_up_to  # a larger window moves layers to the CPU
         self.tokens_per_message = tokens_per_message
         self.active = None
-        self.held = False
+        self.held_by_another = False
+        self._holder = None  # the connection that opened the session
         self.busy = False
         self.prefix = []
         self.resident = 0
         super().__init__()
+
+    @property
+    def held(self):
+        """Whether the slot is held. Like modeld, this frees a session when its connection closes."""
+        return self.held_by_another or (self._holder is not None and not self._holder.is_closing())
 
     def answer(self, method, request, metadata):
         fenced = metadata.get("x-contenox-owner-instance") == "one"
@@ -153,11 +161,11 @@ class ScriptedModeld(ModeldServer):
         if self.active not in (None, identity):
             raise GRPCError(Status.FAILED_PRECONDITION, "model_switch_required: the slot must be switched")
         self.active = identity
-        self.held = True
+        self._holder = self.connection
         return {"handle": "one/1/1"}
 
     def CloseSession(self, request):
-        self.held = False
+        self._holder = None
 
     def UnloadModel(self, request):
         if self.held:

@@ -6,7 +6,7 @@ from ctxcert.answers.lifecycle import claim_of
 from ctxcert.answers.unseen import NOT_SEEN, never_read
 from ctxcert.v1.agent_service_pb2 import CellReport, Inventory
 from ctxcert.v1.cell_pb2 import UnreadServer
-from ctxcert.v1.certificate_pb2 import Certificate
+from ctxcert.v1.certificate_pb2 import Certificate, Flag
 from ctxcert_aggregator.rules.staleness import UNREADABLE, UNSEEN, Reason, model_name
 from ctxcert_aggregator.store.db.core import Sql, insert
 from ctxcert_aggregator.store.rows import CellRow, among, select
@@ -54,7 +54,7 @@ def with_unseen_flags(sql: Sql, certificates: list[Certificate], names: Sequence
     unseen = all_unseen(sql, names)
     for certificate in certificates:
         if claim_of(certificate) and (certificate.node, certificate.cell_id) in unseen:
-            certificate.flags.add(code=UNSEEN, sentence=f"Readers get no figure: {NOT_SEEN}.")
+            certificate.flags.append(Flag(code=UNSEEN, sentence=f"Readers get no figure: {NOT_SEEN}."))
     return certificates
 
 

@@ -166,7 +166,7 @@ def test_a_lease_that_cannot_be_trusted(scripted, certify, tmp_path, text, messa
 def test_a_held_slot_is_busy_and_is_never_taken(scripted, certify, tmp_path):
     server = scripted(dialect="modeld")
     editors = server.active = {"model_name": "scripted", "type": "llama", "config": {"NumCtx": 0}}
-    server.held = True
+    server.held_by_another = True
     write_lease(tmp_path, server)
 
     result = certify(tmp_path)
