@@ -6,8 +6,6 @@ import importlib
 import re
 from pathlib import Path
 
-import pytest
-
 from ctxcert.v1.answer_pb2 import State
 from ctxcert.v1.certificate_pb2 import Status
 from ctxcert_aggregator.judge.gates.table import GATES

@@ -158,7 +158,10 @@ class AgentCaller:
         scripted_text = script.next_text
         figures = reply.figures
         figures.agent.unstreamed = not request.is_streamed
-        figures.agent.tools_reordered = script.tools_reordered and not self.cue.steady_tools
+        last_order = self._tool_order
+        tools = self._tools_for(request)
+        is_same_tools = self._tool_order.keys() == last_order.keys()
+        figures.agent.tools_reordered = is_same_tools and self._tool_order != last_order
         routing_load_ms = figures.load_ms
         figures.ClearField("load_ms")
 
@@ -171,7 +174,7 @@ class AgentCaller:
                 shown.flush()
 
         script.editor.on_text = on_text
-        body = with_nonce(request.body, self._nonce, self._tools_for(request))
+        body = with_nonce(request.body, self._nonce, tools)
         reply.request = self._nonce  # from here on, other users can tell that it has been sent
         await self._backend.send_chat(self._dialect.measured(body, self._output_tokens), reply, on_model_output)
         if routing_load_ms:

@@ -38,8 +38,6 @@ class Script:
         self._files: list[str] = []  # the texts that this session was served
         self._replies = 0
         self._open_read: FileRead | None = None
-        self._last_tool_names: list[str] = []
-        self.tools_reordered = False  # in the latest request
 
     @property
     def editor(self) -> Editor:
@@ -119,9 +117,7 @@ class Script:
         self._open_read = await self._expect(FileRead)
 
     def _check(self, request: ChatRequest) -> None:
-        """Note the order of a request's tools, and make sure that it holds every file whole."""
-        self.tools_reordered = bool(self._last_tool_names) and request.tool_names != self._last_tool_names
-        self._last_tool_names = request.tool_names
+        """Make sure that a request holds every file whole."""
         results = [text_at(message, "content") or "" for message in request.messages if dig(message, "role") == "tool"]
         missing = [text for text in self._files if not any(text.strip() in result for result in results)]
         if missing:

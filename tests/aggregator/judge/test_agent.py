@@ -1,5 +1,6 @@
 """The agent workload against the real judge, with turns drawn from a model of a cell."""
 
+import itertools
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -223,6 +224,19 @@ def test_tools_that_change_order_are_named():
     assert record.provisional_context == LOW
     assert "tools in another order" in record.obstacle
     assert "evicts" not in record.obstacle
+
+
+def test_tools_that_change_order_are_named_when_most_steps_had_the_same_order_by_chance():
+    steps = itertools.count()
+
+    def reorders_once(sample):
+        if sample.kind == pb.TURN_KIND_WARM and sample.tier_tokens == HIGH and next(steps) == 0:
+            sample.agent.tools_reordered = True
+            read_again(sample, 12_000)
+
+    record = Agent(change=reorders_once).certify(level=LEVEL_QUICK)
+
+    assert "tools in another order" in record.summary + " ".join(record.remarks)
 
 
 def test_a_slow_routing_call_is_named_when_no_cache_is_lost():

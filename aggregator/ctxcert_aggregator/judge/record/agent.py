@@ -88,10 +88,11 @@ def _slow_habits(evidence: Evidence) -> list[str]:
     """Return what contenox does that makes every tier slower. Any tier may show it, since a late turn has no counts."""
     steps = [sample for sample in _through_agent(evidence.samples) if sample.kind == WARM]
     found = []
-    if _most([step.agent.tools_reordered for step in steps]):
+    # The order is random, so it often repeats by chance.
+    if any(sample.agent.tools_reordered for sample in evidence.samples):
         found.append(
-            "contenox sends its tools in another order each time, so the backend has to read the session again at "
-            "every step; contenox v1.0.0 keeps their order."
+            "contenox often sends its tools in another order, and the backend then has to read the session again; "
+            "contenox v1.0.0 keeps their order."
         )
     elif _most(_lost_cache(evidence, _routed_again(evidence))) and not _most(_lost_cache(evidence, steps)):
         found.append(
