@@ -28,9 +28,11 @@ from ctxcert_agent.target import Target
 from ctxcert_agent.wire.reply import Message, OnOutput, Output, Reply
 from ctxcert_agent.worker import attempt, measure
 from ctxcert_agent.worker.assignment import Assignment
+from ctxcert_aggregator.judge.physics import memory_need
 from tests.support.simulator import known_cell
 
 _TOKEN_MARKS = " \n(),:?"  # a token for each: counts then add up, and code has about three characters to a token
+_TOP_TIER = 128 * 1024
 _BATCH_TOKENS = 2048  # a cancelled prefill stops only between batches
 _PIECE_TOKENS = 32  # of output at a time, after the first token
 _EXPLAINING_WORDS = ("the", "of", "and", "a", "to", "is", "it", "that", "with", "for", "each", "list", "loop", "sum")
@@ -64,6 +66,8 @@ class Accelerator:
         figures = {"memory_bytes": str(machine.memory_bytes), "memory_bandwidth_gb_s": str(machine.bandwidth_gb_s)}
         cell = known_cell(device_kind="gpu", offload="full", kv_precision="f16", **figures)
         cell.shape.CopyFrom(machine.shape)
+        if window := _window_that_memory_allows(cell):
+            cell.facts["window_tokens"].CopyFrom(known(FACT_SOURCE_BACKEND, window_tokens=window)["window_tokens"])
         if not self.as_modeld:  # modeld tells no template, so its token counts have to be checked
             for name, fact in known(FACT_SOURCE_BACKEND, model_digest="1", template_digest="1").items():
                 cell.facts[name].CopyFrom(fact)
@@ -154,6 +158,14 @@ class Accelerator:
 
     async def settle(self, reply: Reply) -> None:
         pass
+
+
+def _window_that_memory_allows(cell: Cell) -> int | None:
+    """Return the largest window that a real server could open, or None if memory holds every tier."""
+    tokens = _TOP_TIER
+    while (need := memory_need(cell, tokens)) and not need.fits:
+        tokens //= 2
+    return tokens if tokens < _TOP_TIER else None
 
 
 def _look_up(name: str, code: str) -> str:

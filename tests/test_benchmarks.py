@@ -11,6 +11,7 @@ from benchmarks.accelerator_time import PROFILES, climb, worker_on
 from benchmarks.curves import MACHINES
 from benchmarks.simulated import Accelerator
 from benchmarks.simulated_batches import BatchingAccelerator
+from ctxcert.facts import number_of
 from ctxcert.v1.policy_pb2 import LEVEL_QUICK
 from ctxcert_aggregator.judge.climb.rehearsal import rehearse
 from ctxcert_aggregator.judge.evidence import Evidence
@@ -80,3 +81,9 @@ def test_the_check_after_kills_sees_each_loss_and_repeat(stored, used, problem):
     found = fleet_kills.problems(journal, stored, [used] if used else [])
 
     assert (problem in found) if problem else not found
+
+
+def test_a_simulated_server_opens_no_window_that_its_memory_cannot_hold():
+    windows = {machine.name: number_of(Accelerator(machine).cell.facts, "window_tokens") for machine in MACHINES}
+
+    assert {name: window for name, window in windows.items() if window} == {"RTX 4090, 8B F16": 65536}
