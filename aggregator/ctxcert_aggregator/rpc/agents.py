@@ -65,6 +65,8 @@ class Agents(AgentServiceServicer):
             checking.cancel()
             self._leave(hello.node, session)
             log.info("agent left", node=hello.node)
+            # A read that meets our own refusal fails, and asyncio would print that as a traceback.
+            await asyncio.gather(receiver, return_exceptions=True)
 
     async def _greet(self, hello: Hello, caller: Peer, context: Context) -> Session:
         """Open a session for the agent that sent this hello, or refuse the agent."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import gc
 import math
 from datetime import UTC, datetime
 
@@ -172,6 +173,30 @@ async def test_a_removal_between_the_guard_and_the_greeting_is_told_as_one(aggre
     monkeypatch.setattr(Agents, "_greet", greet_after_removal)
 
     assert "a was removed from the fleet" in await refusal_of(agent.connect(), removed=True)
+
+
+async def test_a_read_that_fails_as_its_stream_is_refused_leaves_no_traceback(aggregator, monkeypatch):
+    read = Agents._read
+    unhandled = []
+
+    async def read_until_aborted(*arguments):
+        try:
+            await read(*arguments)
+        except asyncio.CancelledError:
+            raise grpc.aio.AbortError from None  # as gRPC does when a message has just arrived
+
+    monkeypatch.setattr(Agents, "_read", read_until_aborted)
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: unhandled.append(context["message"]))
+    fleet = await aggregator()
+    agent = await fleet.agent()
+    await agent.finish()
+
+    await fleet.set_state("a", admin_pb.NODE_STATE_REMOVED)
+
+    assert await refusal_of(agent.read("lease"), removed=True) == "a was removed from the fleet"
+    await fleet.close()
+    gc.collect()  # asyncio reports a task's lost error when it frees the task
+    assert unhandled == []
 
 
 async def test_only_admins_may_call_the_admin_methods_that_do_more_than_list(aggregator):
