@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import re
 import socket
 import threading
@@ -14,6 +13,7 @@ from grpclib.exceptions import GRPCError
 from grpclib.server import Server
 
 from tests.support.explanations import explanation
+from tests.support.scripted import shared_length
 
 RECORDINGS = Path(__file__).parent.parent / "recordings" / "modeld"
 METHODS = [
@@ -181,7 +181,7 @@ class ScriptedModeld(ModeldServer):
     def EnsurePrefix(self, request):
         tokens = self.tokenize(request["prefix"]["Text"])
         self._within_window(len(tokens))
-        reused = len(os.path.commonprefix([self.prefix, tokens]))  # noqa: RUF071
+        reused = shared_length(self.prefix, tokens)
         self.prefix = tokens
         counts = {"ReusedTokens": reused, "PrefilledTokens": len(tokens) - reused, "DroppedTokens": 9}
         return counts | {"PrefixTokens": len(tokens), "ResidentTokens": len(tokens)}

@@ -5,7 +5,6 @@ It speaks the dialect of each HTTP backend, on loopback. `dialects` has the rout
 
 import contextlib
 import json
-import os
 import re
 import socket
 import struct
@@ -70,7 +69,8 @@ def shared_length(one, other):
     start = 0
     while start + block <= len(one) and one[start : start + block] == other[start : start + block]:
         start += block
-    return start + len(os.path.commonprefix([one[start : start + block], other[start : start + block]]))  # noqa: RUF071
+    shorter = min(len(one), len(other))
+    return next((at for at in range(start, shorter) if one[at] != other[at]), shorter)
 
 
 class Scripted(ThreadingHTTPServer):
